@@ -1,0 +1,1 @@
+"""What server and client share: tensors, wire formats, settings and data."""
