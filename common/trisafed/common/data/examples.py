@@ -1,0 +1,80 @@
+"""Examples in memory, and what can be asked of any dataset."""
+
+from collections.abc import Sequence, Sized
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+
+from trisafed.common.errors import TrisaFedError
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class Examples(Dataset[tuple[Tensor, Tensor]]):
+    """Inputs and targets. A slice or a tensor of indices gives a whole batch at once."""
+
+    def __init__(self, inputs: Tensor, targets: Tensor) -> None:
+        if len(inputs) != len(targets):
+            raise TrisaFedError(f"there are {len(inputs)} inputs but {len(targets)} targets")
+        self.inputs = inputs
+        self.targets = targets.float() if targets.is_floating_point() else targets.long()
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int | slice | Tensor) -> tuple[Tensor, Tensor]:
+        return self.as_floats(self.inputs[index]), self.targets[index]
+
+    def as_floats(self, batch: Tensor) -> Tensor:
+        # Images stay bytes until they are used, which takes a quarter of the memory.
+        is_image = self.inputs.dtype == torch.uint8 and self.inputs.dim() == 4
+        return batch / 255 if is_image else batch.float()
+
+
+def no_examples() -> Examples:
+    return Examples(torch.empty(0), torch.empty(0, dtype=torch.int64))
+
+
+def targets_of(dataset: Dataset[Any]) -> Tensor | Sequence[Any] | None:
+    """The targets that a dataset shows without being read, if any."""
+    if isinstance(dataset, TensorDataset):
+        return dataset.tensors[1] if len(dataset.tensors) > 1 else None
+    if isinstance(dataset, Subset):
+        whole = targets_of(dataset.dataset)
+        if isinstance(whole, Tensor):
+            return whole[torch.as_tensor(dataset.indices, dtype=torch.int64)]
+        return None if whole is None else [whole[index] for index in dataset.indices]
+    if isinstance(dataset, ConcatDataset):
+        parts = [part for part in map(targets_of, dataset.datasets) if part is not None]
+        if len(parts) < len(dataset.datasets):
+            return None
+        if len(tensors := [part for part in parts if isinstance(part, Tensor)]) == len(parts):
+            return torch.cat(tensors)
+        return [t for part in parts for t in (part.tolist() if isinstance(part, Tensor) else part)]
+    found = getattr(dataset, "targets", getattr(dataset, "labels", None))
+    if isinstance(found, Tensor | Sequence):
+        return found
+    return (
+        cast(Sequence[Any], found.tolist())
+        if found is not None and hasattr(found, "tolist")
+        else None
+    )
+
+
+def hold_out(dataset: Dataset[Any], share: float) -> tuple[Dataset[Any], Dataset[Any]]:
+    """Split into (train, held). An example's side depends only on its position."""
+    if not 0 <= share < 1:
+        raise TrisaFedError(f"the held-out share must be at least 0 and below 1, not {share}")
+    # Multiples of the golden ratio spread evenly and have no period, so neither sorted nor
+    # alternating labels bias the split. Position 0 maps to 0, and so always trains.
+    positions = torch.arange(len(cast(Sized, dataset)), dtype=torch.float64)
+    held = (positions * GOLDEN_RATIO).frac() > 1 - share
+    return _select(dataset, ~held), _select(dataset, held)
+
+
+def _select(dataset: Dataset[Any], mask: Tensor) -> Dataset[Any]:
+    if not isinstance(dataset, Examples):
+        return Subset(dataset, mask.nonzero().flatten().tolist())
+    return dataset if mask.all() else Examples(dataset.inputs[mask], dataset.targets[mask])
