@@ -1,0 +1,92 @@
+"""Wire formats for one piece of a group. The .proto file specifies the bytes."""
+
+from functools import cache
+from typing import Protocol
+
+import numpy as np
+
+from trisafed.common.errors import Refused
+from trisafed.common.layout import BLOCK, PIECE_BYTES, Array
+
+_LONGEST_PIECE = PIECE_BYTES // 4
+
+
+class Codec(Protocol):
+    def size(self, count: int, dtype: str) -> int:
+        """The bytes that `count` values take."""
+
+    def encode(self, values: Array, rng: np.random.Generator) -> bytes: ...
+
+    def decode(self, data: Array, dtype: str) -> Array:
+        """The values in an array of bytes. The result may be a view of `data`."""
+
+
+class Lossless:
+    def size(self, count: int, dtype: str) -> int:
+        return count * np.dtype(dtype).itemsize
+
+    def encode(self, values: Array, rng: np.random.Generator) -> bytes:
+        return values.tobytes()
+
+    def decode(self, data: Array, dtype: str) -> Array:
+        return data != 0 if dtype == "bool" else data.view(dtype)
+
+
+class Rounded:
+    """Small integers with a scale for each block, rounded at random so that errors cancel."""
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+        self._largest = 2 ** (bits - 1) - 1
+        self._block_bytes = 4 + BLOCK * bits // 8
+
+    def size(self, count: int, dtype: str) -> int:
+        return count // BLOCK * self._block_bytes
+
+    @np.errstate(all="ignore")  # a NaN or infinity reaches the receiver in its block's scale
+    def encode(self, values: Array, rng: np.random.Generator) -> bytes:
+        blocks = values.astype(np.float32, copy=False).reshape(-1, BLOCK)
+        work = np.abs(blocks)
+        # Floats without a sign order like their bits, and integer maxima are faster.
+        scales = work.view(np.int32).max(axis=1).view(np.float32) / np.float32(self._largest)
+        np.divide(blocks, np.maximum(scales, np.finfo(np.float32).tiny)[:, None], out=work)
+        flat = work.reshape(-1)
+        start = rng.integers(_LONGEST_PIECE)
+        flat += _noise()[start : start + len(flat)]
+        codes = np.floor(flat, out=flat).astype(np.int8)
+        if self._bits == 4:
+            low, high = (codes + 8).view(np.uint8).reshape(2, -1)
+            codes = low + high * np.uint8(16)
+        return b"".join((scales.data, codes.data))
+
+    @np.errstate(all="ignore")
+    def decode(self, data: Array, dtype: str) -> Array:
+        scale_bytes = len(data) // self._block_bytes * 4
+        scales, codes = data[:scale_bytes].view(np.float32), data[scale_bytes:]
+        if self._bits == 4:
+            codes = np.concatenate((codes & 15, codes // 16)) - np.uint8(8)
+        blocks = codes.view(np.int8).astype(dtype).reshape(-1, BLOCK)
+        blocks *= scales[:, None]
+        return blocks.reshape(-1)
+
+
+@cache
+def _noise() -> Array:
+    """Uniform noise, read from a random offset: drawing it afresh costs more than the rest.
+
+    It keeps clear of 0 and 1, so that float error never moves a whole number to the next.
+    """
+    return np.random.default_rng(0).uniform(1e-4, 1 - 1e-4, 2 * _LONGEST_PIECE).astype(np.float32)
+
+
+CODECS: dict[str, Codec] = {"lossless": Lossless(), "int8": Rounded(8), "int4": Rounded(4)}
+
+
+def decode_piece(codec: str, data: bytes | memoryview, piece: slice, dtype: str) -> Array:
+    """Decode bytes that came from outside."""
+    if codec not in CODECS:
+        raise Refused(f"unknown codec {codec[:40]!r}; known are {', '.join(CODECS)}")
+    expected = CODECS[codec].size(piece.stop - piece.start, dtype)
+    if len(data) != expected:
+        raise Refused(f"wrong length: a piece has {len(data)} bytes where {expected} belong")
+    return CODECS[codec].decode(np.frombuffer(data, np.uint8), dtype)

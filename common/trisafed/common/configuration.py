@@ -1,0 +1,118 @@
+"""Settings from a preset, a TOML file, the environment and flags, in rising precedence."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.plugins import suggestion
+from trisafed.common.presets import PRESETS
+from trisafed.common.settings import Settings
+
+_PREFIX = "TRISAFED_"
+
+
+def load_settings(
+    preset: str | None = None,
+    config: Path | str | None = None,
+    overrides: Mapping[str, object] | None = None,
+    defaults: Mapping[str, object] | None = None,
+) -> Settings:
+    """`overrides` and `defaults` have keys like "schedule.buffer". `defaults` rank lowest."""
+    from_file = _read_file(Path(config)) if config else {}
+    from_environment = _read_environment()
+    named = {**from_file, **from_environment}.get("preset", "trisafed")
+    preset = (preset or str(named)).lower()
+    if preset not in PRESETS:
+        raise TrisaFedError(f"unknown preset '{preset}'; {suggestion(preset, PRESETS)}")
+    values = {**(defaults or {}), **PRESETS[preset], **from_file, **from_environment}
+    values.pop("preset", None)
+    return _validate({**values, **(overrides or {})})
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
+    """The values of `--set section.key=value` flags."""
+    values: dict[str, object] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise TrisaFedError(f"--set takes section.key=value, not '{assignment}'")
+        values[key.strip().lower()] = _parse_value(text.strip())
+    return values
+
+
+def flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat = {}
+    for section, values in sections.items():
+        if isinstance(values, Mapping):
+            flat |= {f"{section}.{key}": value for key, value in values.items()}
+        else:
+            flat[section] = values
+    return flat
+
+
+@cache
+def _keys() -> frozenset[str]:
+    return frozenset(flatten(Settings().model_dump()))
+
+
+def _parse_value(text: str) -> object:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    try:
+        sections = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise TrisaFedError(f"cannot read the settings in {path}: {error}") from error
+    return {key.lower(): value for key, value in flatten(sections).items()}
+
+
+def _read_environment() -> dict[str, object]:
+    """TRISAFED_SCHEDULE__MIN_CLIENTS is schedule.min_clients."""
+    values = {}
+    for name, text in os.environ.items():
+        if name.startswith(_PREFIX):
+            section, _, key = name.removeprefix(_PREFIX).lower().partition("_")
+            key = f"{section}.{key.lstrip('_')}".rstrip(".")
+            if key not in {*_keys(), "preset"}:
+                raise TrisaFedError(f"{name} in the environment: {_unknown(key)}")
+            values[key] = _parse_value(text)
+    return values
+
+
+def _unknown(key: str) -> str:
+    # The right key in the wrong section is nearer than any misspelling.
+    namesakes = [known for known in _keys() if known.endswith("." + key.rpartition(".")[2])]
+    return f"unknown setting '{key}'; {suggestion(key, namesakes or _keys())}"
+
+
+def _validate(values: Mapping[str, object]) -> Settings:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, _, name = key.partition(".")
+        fields = sections.setdefault(section, {})
+        if key.startswith("optimizer.options."):
+            fields["options"] = {**fields.get("options", {}), name.partition(".")[2]: value}
+        elif key in _keys():
+            fields[name] = None if value == "unset" else value
+        else:
+            raise TrisaFedError(_unknown(key))
+    try:
+        return Settings.model_validate(sections)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        if len(first["loc"]) > 1:
+            message = f"{first['loc'][0]}.{first['loc'][1]} cannot be {first['input']!r}: {message}"
+        raise TrisaFedError(message) from None
