@@ -1,5 +1,6 @@
 """The built-in models, and the way to the user's own."""
 
+import torch
 from torch import Tensor, nn
 
 from trisafed.common import plugins
@@ -24,13 +25,72 @@ class DemoCnn(nn.Module):
         return scores
 
 
+class _SchemaModel(nn.Module):
+    """Ends in class scores, or in one value per example in the user's own units."""
+
+    target_centre: Tensor
+    target_scale: Tensor
+
+    def __init__(self, body: nn.Module, features: int, schema: Schema) -> None:
+        super().__init__()
+        self.body = body
+        self.head = nn.Linear(features, schema.outputs)
+        self.is_regression = schema.task == "regression"
+        if self.is_regression:
+            self.register_buffer("target_centre", torch.tensor(schema.target.centre))
+            self.register_buffer("target_scale", torch.tensor(schema.target.scale))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self.body(inputs))
+        if self.is_regression:
+            return outputs.squeeze(-1) * self.target_scale + self.target_centre
+        return outputs
+
+
+class TableMlp(_SchemaModel):
+    def __init__(self, schema: Schema) -> None:
+        if not schema.columns:
+            raise TrisaFedError("the model 'table' needs a table, and this data has no columns")
+        body = nn.Sequential(
+            nn.Linear(schema.inputs, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
+        )
+        super().__init__(body, 64, schema)
+
+
+class ImageCnn(_SchemaModel):
+    def __init__(self, schema: Schema) -> None:
+        if not schema.channels:
+            raise TrisaFedError("the model 'image' needs images, and this data has none")
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((schema.channels, 16), (16, 32), (32, 32)):
+            # Unlike BatchNorm, GroupNorm keeps no statistics that would differ between sites.
+            layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs)]
+            layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU()]
+        super().__init__(nn.Sequential(*layers), 64, schema)
+
+
+SIZED_BY_SCHEMA = {"table": TableMlp, "image": ImageCnn}
+
+
 def needs_schema(spec: str) -> bool:
-    return spec in ("table", "image")
+    return spec in SIZED_BY_SCHEMA
 
 
 def build_model(spec: str, schema: Schema | None = None) -> nn.Module:
+    """A built-in model, or what the user's `pkg.mod:build` returns."""
+    if spec == "cnn":
+        return DemoCnn()
+    if needs_schema(spec):
+        if schema is None:
+            raise TrisaFedError(
+                f"the model '{spec}' takes its size from a table or an image folder; "
+                "for other data, give a model as pkg.mod:build"
+            )
+        return SIZED_BY_SCHEMA[spec](schema)
     if ":" not in spec:
-        return plugins.choose("--model", spec, {"cnn": DemoCnn})()
+        hint = plugins.suggestion(spec, ["cnn", *SIZED_BY_SCHEMA, "pkg.mod:build"])
+        raise TrisaFedError(f"the model '{spec}' is unknown; {hint}")
     model = plugins.call(spec)
     if not isinstance(model, nn.Module):
         raise TrisaFedError(f"'{spec}' must return a torch.nn.Module, not {type(model).__name__}")

@@ -10,27 +10,33 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from trisafed.common.errors import TrisaFedError
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
+EVERYTHING = slice(None)
 
 
 class Examples(Dataset[tuple[Tensor, Tensor]]):
-    """Inputs and targets. A slice or a tensor of indices gives a whole batch at once."""
+    """Inputs and targets. A slice or a tensor of indices gives a whole batch at once.
 
-    def __init__(self, inputs: Tensor, targets: Tensor) -> None:
+    `identities` identify the examples of a source that can grow in the middle, as a folder does.
+    """
+
+    def __init__(self, inputs: Tensor, targets: Tensor, identities: Tensor | None = None) -> None:
         if len(inputs) != len(targets):
             raise TrisaFedError(f"there are {len(inputs)} inputs but {len(targets)} targets")
         self.inputs = inputs
+        self.identities = identities
         self.targets = targets.float() if targets.is_floating_point() else targets.long()
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, index: int | slice | Tensor) -> tuple[Tensor, Tensor]:
-        return self.as_floats(self.inputs[index]), self.targets[index]
+        return as_floats(self.inputs, index), self.targets[index]
 
-    def as_floats(self, batch: Tensor) -> Tensor:
-        # Images stay bytes until they are used, which takes a quarter of the memory.
-        is_image = self.inputs.dtype == torch.uint8 and self.inputs.dim() == 4
-        return batch / 255 if is_image else batch.float()
+
+def as_floats(inputs: Tensor, index: int | slice | Tensor = EVERYTHING) -> Tensor:
+    # Images stay bytes until they are used, which takes a quarter of the memory.
+    is_image = inputs.dtype == torch.uint8 and inputs.dim() == 4
+    return inputs[index] / 255 if is_image else inputs[index].float()
 
 
 def no_examples() -> Examples:
@@ -64,13 +70,15 @@ def targets_of(dataset: Dataset[Any]) -> Tensor | Sequence[Any] | None:
 
 
 def hold_out(dataset: Dataset[Any], share: float) -> tuple[Dataset[Any], Dataset[Any]]:
-    """Split into (train, held). An example's side depends only on its position."""
+    """Split into (train, held). An example keeps its side as data grows, and the first trains."""
     if not 0 <= share < 1:
         raise TrisaFedError(f"the held-out share must be at least 0 and below 1, not {share}")
+    identities = dataset.identities if isinstance(dataset, Examples) else None
+    identities = torch.arange(len(cast(Sized, dataset))) if identities is None else identities
     # Multiples of the golden ratio spread evenly and have no period, so neither sorted nor
-    # alternating labels bias the split. Position 0 maps to 0, and so always trains.
-    positions = torch.arange(len(cast(Sized, dataset)), dtype=torch.float64)
-    held = (positions * GOLDEN_RATIO).frac() > 1 - share
+    # alternating labels bias the split.
+    held = (identities.double() * GOLDEN_RATIO).frac() > 1 - share
+    held[:1] = False
     return _select(dataset, ~held), _select(dataset, held)
 
 

@@ -1,37 +1,93 @@
 """The forms of `--data`."""
 
-import gzip
+import importlib.util
+import re
 from pathlib import Path
-from typing import Any, Literal
 
-import numpy as np
-import torch
-from torch.utils.data import Dataset
+from torch import Tensor
 
-from trisafed.common.data.examples import Examples
+from trisafed.common.data import arrays
+from trisafed.common.data.base import Source, Split
+from trisafed.common.data.examples import as_floats
+from trisafed.common.data.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, Listing
+from trisafed.common.data.schema import Schema
+from trisafed.common.errors import TrisaFedError
+
+__all__ = ["Source", "input_files", "open_source", "read_inputs"]
+
+SAMPLE = Path(__file__).with_name("sample")
+DOWNLOADABLE = ("fashion-mnist", "mnist", "cifar10")
 
 
-class Source:
-    def __init__(self, folder: Path, split: str) -> None:
-        prefix = "train" if split == "train" else "t10k"
-        images, labels = (
-            np.frombuffer(
-                gzip.decompress(next(folder.glob(f"{prefix}-{kind}*")).read_bytes()), np.uint8
-            )
-            for kind in ("images", "labels")
+def open_source(spec: str, *, label: str | None = None, split: Split = "train") -> Source:
+    """The data that `spec` names. `split` matters only where there are train and test parts."""
+    if spec in DOWNLOADABLE:
+        from trisafed.common.data.downloads import DOWNLOADS
+
+        return DOWNLOADS[spec].open(split)
+    path = SAMPLE if spec == "sample" else Path(spec).expanduser()
+    if not path.exists():
+        if re.fullmatch(r"[\w.]+:[\w.]+", spec):
+            return arrays.FactorySource(spec)
+        raise TrisaFedError(
+            f"there is no file or folder '{spec}'; data is a path, pkg.mod:factory, or one of "
+            f"sample, {', '.join(DOWNLOADABLE)}"
         )
-        self._examples = Examples(
-            torch.tensor(images[16:]).view(-1, 1, 28, 28), torch.tensor(labels[8:])
-        )
-
-    def summary(self) -> None:
-        return None
-
-    def load(self, schema: object) -> Dataset[Any]:
-        return self._examples
+    try:
+        return _open_path(path.absolute(), label, split)
+    except OSError as error:
+        raise TrisaFedError(f"cannot read {path}: {error}") from error
 
 
-def open_source(
-    spec: str, *, label: str | None = None, split: Literal["train", "test"] = "train"
-) -> Source:
-    return Source(Path(__file__).with_name("sample") if spec == "sample" else Path(spec), split)
+def _open_path(path: Path, label: str | None, split: Split) -> Source:
+    if path.suffix.lower() == ".npz":
+        return arrays.npz_source(path, label, split)
+    if idx := arrays.find_idx(path, split):
+        return arrays.idx_source(*idx)
+    if path.is_file() and path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
+        raise TrisaFedError(f"{path}: a data file must be .csv, .tsv, .parquet or .npz")
+    has_tables = bool(Listing(path, TABLE_SUFFIXES).files())
+    has_images = path.is_dir() and bool(Listing(path, IMAGE_SUFFIXES).files())
+    if label and (has_tables or not has_images):
+        _require_extra("pyarrow", "tables")
+        from trisafed.common.data.tables import TableSource
+
+        return TableSource(path, label, split)
+    if has_tables and not has_images:
+        raise TrisaFedError(f"{path}: say which column to predict, with --label COLUMN")
+    _require_extra("PIL", "images")
+    from trisafed.common.data.images import ImageSource
+
+    return ImageSource(path, split)
+
+
+def input_files(path: str | Path, schema: Schema) -> list[str]:
+    """The files that `read_inputs` reads, in its order. For images, one per input."""
+    suffixes = {"table": TABLE_SUFFIXES, "images": IMAGE_SUFFIXES, "arrays": (".npz",)}[schema.kind]
+    if files := Listing(Path(path), suffixes).files():
+        return files
+    raise TrisaFedError(f"there are no {', '.join(suffixes[:3])} files at {path}")
+
+
+def read_inputs(path: str | Path, schema: Schema) -> Tensor:
+    """The model's inputs for new rows or images, which need no labels."""
+    files = input_files(path, schema)
+    if schema.kind == "table":
+        _require_extra("pyarrow", "tables")
+        from trisafed.common.data.tables import read_rows
+
+        return read_rows(files, schema)
+    if schema.kind == "images":
+        _require_extra("PIL", "images")
+        from trisafed.common.data.images import read_images
+
+        return read_images(files, schema)
+    try:
+        return as_floats(arrays.as_inputs(arrays.read_npz(Path(path), arrays.INPUT_NAMES, "test")))
+    except arrays.UNREADABLE as error:
+        raise TrisaFedError(f"cannot read {path}: {error}") from error
+
+
+def _require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise TrisaFedError(f'reading {extra} needs an extra: in a clone, pip install ".[{extra}]"')
