@@ -15,7 +15,8 @@ class Codec(Protocol):
     def size(self, count: int, dtype: str) -> int:
         """The bytes that `count` values take."""
 
-    def encode(self, values: Array, rng: np.random.Generator) -> bytes: ...
+    def encode(self, values: Array, rng: np.random.Generator) -> Array:
+        """An array of bytes, which may be a view of `values`."""
 
     def decode(self, data: Array, dtype: str) -> Array:
         """The values in an array of bytes. The result may be a view of `data`."""
@@ -25,8 +26,8 @@ class Lossless:
     def size(self, count: int, dtype: str) -> int:
         return count * np.dtype(dtype).itemsize
 
-    def encode(self, values: Array, rng: np.random.Generator) -> bytes:
-        return values.tobytes()
+    def encode(self, values: Array, rng: np.random.Generator) -> Array:
+        return values.view(np.uint8)
 
     def decode(self, data: Array, dtype: str) -> Array:
         return data != 0 if dtype == "bool" else data.view(dtype)
@@ -44,7 +45,7 @@ class Rounded:
         return count // BLOCK * self._block_bytes
 
     @np.errstate(all="ignore")  # a NaN or infinity reaches the receiver in its block's scale
-    def encode(self, values: Array, rng: np.random.Generator) -> bytes:
+    def encode(self, values: Array, rng: np.random.Generator) -> Array:
         blocks = values.astype(np.float32, copy=False).reshape(-1, BLOCK)
         work = np.abs(blocks)
         # Floats without a sign order like their bits, and integer maxima are faster.
@@ -57,7 +58,7 @@ class Rounded:
         if self._bits == 4:
             low, high = (codes + 8).view(np.uint8).reshape(2, -1)
             codes = low + high * np.uint8(16)
-        return b"".join((scales.data, codes.data))
+        return np.concatenate((scales.view(np.uint8), codes.view(np.uint8)))
 
     @np.errstate(all="ignore")
     def decode(self, data: Array, dtype: str) -> Array:
@@ -82,11 +83,15 @@ def _noise() -> Array:
 CODECS: dict[str, Codec] = {"lossless": Lossless(), "int8": Rounded(8), "int4": Rounded(4)}
 
 
+def codec_named(name: str) -> Codec:
+    if name not in CODECS:
+        raise Refused(f"unknown codec {name[:40]!r}; known are {', '.join(CODECS)}")
+    return CODECS[name]
+
+
 def decode_piece(codec: str, data: bytes | memoryview, piece: slice, dtype: str) -> Array:
     """Decode bytes that came from outside."""
-    if codec not in CODECS:
-        raise Refused(f"unknown codec {codec[:40]!r}; known are {', '.join(CODECS)}")
-    expected = CODECS[codec].size(piece.stop - piece.start, dtype)
+    expected = codec_named(codec).size(piece.stop - piece.start, dtype)
     if len(data) != expected:
         raise Refused(f"wrong length: a piece has {len(data)} bytes where {expected} belong")
     return CODECS[codec].decode(np.frombuffer(data, np.uint8), dtype)

@@ -49,7 +49,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
 
 def flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
     """{"a": {"b": 1}} as {"a.b": 1}."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for section, values in sections.items():
         if isinstance(values, Mapping):
             flat |= {f"{section}.{key}": value for key, value in values.items()}

@@ -11,3 +11,11 @@ class Refused(TrisaFedError):
 
 class Unauthorized(TrisaFedError):
     """The caller holds no valid credential."""
+
+
+class NameTaken(TrisaFedError):
+    """Another live process is connected under this client's name."""
+
+
+class Busy(TrisaFedError):
+    """The server cannot take this request now, and may later."""

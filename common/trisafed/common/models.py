@@ -8,15 +8,21 @@ from trisafed.common.data.schema import Schema
 from trisafed.common.errors import TrisaFedError
 
 
-class DemoCnn(nn.Module):
-    """The demo's model: 1×28×28 images in, 10 classes out."""
+def _channels_last(model: nn.Module) -> None:
+    """On a CPU, convolutions and pooling train about twice as fast in this memory format."""
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def __init__(self) -> None:
+
+class DemoCnn(nn.Module):
+    """The demo's model, by default for Fashion-MNIST."""
+
+    def __init__(self, channels: int = 1, height: int = 28, width: int = 28, classes: int = 10):
         super().__init__()
-        self.conv1 = nn.Conv2d(1, 16, 3, padding=1)
+        self.conv1 = nn.Conv2d(channels, 16, 3, padding=1)
         self.conv2 = nn.Conv2d(16, 32, 3, padding=1)
-        self.dense = nn.Linear(32 * 7 * 7, 64)
-        self.head = nn.Linear(64, 10)
+        self.dense = nn.Linear(32 * (height // 4) * (width // 4), 64)
+        self.head = nn.Linear(64, classes)
+        _channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         features = nn.functional.max_pool2d(self.conv1(images), 2).relu()
@@ -68,6 +74,7 @@ class ImageCnn(_SchemaModel):
             layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU()]
         super().__init__(nn.Sequential(*layers), 64, schema)
+        _channels_last(self)
 
 
 SIZED_BY_SCHEMA = {"table": TableMlp, "image": ImageCnn}

@@ -1,7 +1,7 @@
 """What both ends of a connection must know beyond the generated messages."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from trisafed.common.errors import Refused
@@ -39,24 +39,6 @@ def channel_options(ping_seconds: float, answer_seconds: float) -> list[tuple[st
         ("grpc.http2.lookahead_bytes", 4 * PIECE_BYTES),
         ("grpc.http2.max_frame_size", 2 * PIECE_BYTES),
     ]
-
-
-def frame(piece: bytes) -> bytes:
-    """A serialised chunk that holds one piece. The field is the same in both directions."""
-    return pb.ModelChunk(pieces=[piece]).SerializeToString()
-
-
-def chunks(frames: Iterable[bytes]) -> Iterator[bytes]:
-    """Join small serialised chunks into fewer messages; protobuf merges what is concatenated."""
-    batch: list[bytes] = []
-    size = 0
-    for data in frames:
-        if batch and size + len(data) > PIECE_BYTES:
-            yield b"".join(batch)
-            batch, size = [], 0
-        batch.append(data)
-        size += len(data)
-    yield b"".join(batch)
 
 
 def spec_to_proto(spec: TensorSpec) -> pb.Tensor:

@@ -152,7 +152,7 @@ class Train(Section):
 class Evaluation(Section):
     data: str | None = None
     label: str | None = None
-    every: PositiveInt = 10
+    every: PositiveInt | None = None
     wait_seconds: PositiveFloat = 600
     metric: str | None = None
     goal: Literal["max", "min"] | None = None

@@ -775,3 +775,83 @@ class Receipt(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["round", b"round"]) -> None: ...
 
 global___Receipt = Receipt
+
+@typing.final
+class DataDescription(google.protobuf.message.Message):
+    """---------------------------------------------------------------------------- AgreeOnData
+
+    From a client: a coarse summary of its data, with no row and no count in it. From the server:
+    what each input and output of the model means. docs/data.md gives the rules for both.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Column(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        KIND_FIELD_NUMBER: builtins.int
+        CENTRE_FIELD_NUMBER: builtins.int
+        SCALE_FIELD_NUMBER: builtins.int
+        ROUGH_FIELD_NUMBER: builtins.int
+        CATEGORIES_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        kind: builtins.str
+        """"unknown", "flag", "number", "date", "category" or "text"."""
+        centre: builtins.float
+        scale: builtins.float
+        """0 if there are too few rows to tell."""
+        rough: builtins.bool
+        """The scale is only an order of magnitude."""
+        @property
+        def categories(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            kind: builtins.str = ...,
+            centre: builtins.float = ...,
+            scale: builtins.float = ...,
+            rough: builtins.bool = ...,
+            categories: collections.abc.Iterable[builtins.str] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["categories", b"categories", "centre", b"centre", "kind", b"kind", "name", b"name", "rough", b"rough", "scale", b"scale"]) -> None: ...
+
+    KIND_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    CHANNELS_FIELD_NUMBER: builtins.int
+    HEIGHT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"table", "images" or "arrays"."""
+    channels: builtins.int
+    height: builtins.int
+    width: builtins.int
+    task: builtins.str
+    """From the server only: "classification" or "regression"."""
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DataDescription.Column]: ...
+    @property
+    def target(self) -> global___DataDescription.Column: ...
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
+        columns: collections.abc.Iterable[global___DataDescription.Column] | None = ...,
+        target: global___DataDescription.Column | None = ...,
+        channels: builtins.int = ...,
+        height: builtins.int = ...,
+        width: builtins.int = ...,
+        task: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["channels", b"channels", "classes", b"classes", "columns", b"columns", "height", b"height", "kind", b"kind", "target", b"target", "task", b"task", "width", b"width"]) -> None: ...
+
+global___DataDescription = DataDescription

@@ -1,0 +1,100 @@
+"""The loss and the metrics of the built-in trainer and scorer."""
+
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any, TypeAlias, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import Dataset, default_collate
+
+from trisafed.common.data.examples import Examples
+from trisafed.common.errors import TrisaFedError
+
+# Scores a model: the number of examples used, and the metrics.
+Evaluate: TypeAlias = Callable[[Any], tuple[int, Mapping[str, float]]]
+Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+_SCORING_BATCH = 128
+
+
+def size_of(dataset: Dataset[Any]) -> int:
+    return len(cast(Sized, dataset))
+
+
+def batches(
+    model: nn.Module, dataset: Dataset[Any], order: Tensor, size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Inputs and targets, on the model's device and in its precision."""
+    parameter = next(model.parameters())
+    groups = list(order.split(size)) if len(order) else []
+    if size > 1 and len(groups) > 1 and len(groups[-1]) == 1:
+        groups[-2:] = [torch.cat(groups[-2:])]  # BatchNorm cannot train on one example
+    for indices in groups:
+        if isinstance(dataset, Examples):
+            batch: Any = dataset[indices]
+        else:
+            batch = default_collate([dataset[index] for index in indices.tolist()])
+        if not (len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
+            raise TrisaFedError(
+                "each example must be an (input, target) pair of tensors or numbers"
+            )
+        inputs, targets = batch
+        dtype = parameter.dtype if inputs.is_floating_point() else None
+        yield inputs.to(parameter.device, dtype), targets.to(parameter.device)
+
+
+def predict(model: nn.Module, inputs: Tensor) -> Tensor:
+    try:
+        outputs = model(inputs)
+    except RuntimeError as error:
+        shape = list(inputs.shape[1:])
+        raise TrisaFedError(f"the model cannot take inputs of shape {shape}: {error}") from error
+    return cast(Tensor, getattr(outputs, "logits", outputs))
+
+
+def standard_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Squared error for float targets, and cross-entropy for class numbers."""
+    outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    same_size = outputs.numel() == targets.numel()
+    if targets.is_floating_point():
+        if not same_size:
+            raise TrisaFedError(
+                f"the targets are floats of shape {list(targets.shape[1:])}, but the model puts out"
+                f" {list(outputs.shape[1:])}; if they are classes, make them integers"
+            )
+        return functional.mse_loss(outputs.reshape(targets.shape), targets.to(outputs.dtype))
+    classes = 2 if same_size else outputs.shape[1]
+    if targets.min() < 0 or targets.max() >= classes:
+        raise TrisaFedError(
+            f"the labels run from {int(targets.min())} to {int(targets.max())}, but the model tells"
+            f" {classes} classes apart; if they are amounts, make them floats"
+        )
+    if same_size:
+        logits = outputs.reshape(targets.shape)
+        return functional.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype))
+    return functional.cross_entropy(outputs, targets.long().view_as(outputs[:, 0]))
+
+
+def _metrics(outputs: Tensor, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
+    metrics = {"loss": loss(outputs, targets)}
+    same_size = outputs.numel() == targets.numel()
+    if not targets.is_floating_point():
+        guesses = outputs > 0 if same_size else outputs.argmax(1)
+        metrics["accuracy"] = (guesses.reshape(targets.shape) == targets).float().mean()
+    elif same_size:
+        metrics["mae"] = (outputs.reshape(targets.shape) - targets).abs().mean()
+    return metrics
+
+
+@torch.no_grad()
+def score(
+    model: nn.Module, dataset: Dataset[Any], loss: Loss = standard_loss
+) -> tuple[int, dict[str, float]]:
+    model.eval()
+    count = size_of(dataset)
+    totals: dict[str, float] = {}
+    for inputs, targets in batches(model, dataset, torch.arange(count), _SCORING_BATCH):
+        for key, value in _metrics(predict(model, inputs), targets, loss).items():
+            totals[key] = totals.get(key, 0) + value.item() * len(targets)
+    return count, {key: total / count for key, total in totals.items()}

@@ -1,0 +1,15 @@
+"""Numbers as people read them."""
+
+from collections.abc import Mapping
+
+
+def byte_count(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def metric_list(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{key} {value:.4g}" for key, value in sorted(metrics.items()))

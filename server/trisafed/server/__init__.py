@@ -1,0 +1,1 @@
+"""The federation's server. `trisafed.server.daemon.serve` runs one."""

@@ -1,0 +1,96 @@
+"""Where the server's model and its evaluation data come from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from trisafed.common.data.schema import Schema, SiteSummary, agree
+from trisafed.common.data.sources import open_source
+from trisafed.common.errors import Refused, TrisaFedError
+from trisafed.common.layout import Role, TensorSpec, first_difference, plain_name
+from trisafed.common.model_file import load_model_file
+from trisafed.common.models import build_model, needs_schema
+from trisafed.common.settings import Settings
+from trisafed.common.supervised import Evaluate, score, size_of
+from trisafed.common.tensors import dtype_name
+from trisafed.server.scoring import Evaluator
+
+
+def require_same_model(ours: Iterable[TensorSpec], clients: Sequence[TensorSpec]) -> None:
+    if difference := first_difference(ours, clients, "the server's", "this client's"):
+        raise Refused(f"the models differ: {difference}")
+
+
+class Blueprint:
+    """A model given as code, as a built-in that the data sizes, or as weights alone."""
+
+    def __init__(self, settings: Settings, module: nn.Module | None, evaluate: Evaluate | None):
+        self._settings, self._module, self._evaluate = settings, module, evaluate
+        self._spec = "" if module is not None else settings.server.model or ""
+        self._file: dict[str, Tensor] | None = None
+        if self._spec.lower().endswith(".safetensors"):
+            self._file, self._spec = load_model_file(Path(self._spec))[0], ""
+        data, label = settings.evaluation.data, settings.evaluation.label
+        self._source = open_source(data, label=label, split="test") if data else None
+        if (self._source or evaluate) and module is None and not self._spec:
+            raise TrisaFedError("to score a model the server needs its code: --model pkg.mod:build")
+        self.schema: Schema | None = None
+
+    @property
+    def has_weights_only(self) -> bool:
+        return self._file is not None
+
+    @property
+    def awaits_schema(self) -> bool:
+        return needs_schema(self._spec) and self.schema is None
+
+    def summary(self) -> SiteSummary | None:
+        return self._source.summary() if self._source else None
+
+    def module(self) -> nn.Module | None:
+        if self._module is None and self._spec:
+            self._module = build_model(self._spec, self.schema)
+        return self._module
+
+    def weights_for(self, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
+        """The file's tensors, under the names of a client that says which are parameters."""
+        unclaimed = {plain_name(name): tensor for name, tensor in (self._file or {}).items()}
+        state, held = {}, []
+        for spec in specs:
+            # A file may hold a tied tensor under any of its names, or under all.
+            if found := [unclaimed.pop(n) for n in map(plain_name, spec.names) if n in unclaimed]:
+                state[spec.name] = found[0]
+                held.append(replace(spec, shape=tuple(found[0].shape), dtype=dtype_name(found[0])))
+        held += [TensorSpec(name, (), "", Role.FROZEN) for name in unclaimed]
+        require_same_model(held, specs)
+        return state
+
+    def into_evaluator(self) -> Evaluator | None:
+        """Lets go of the initial weights, which the run has copied by now."""
+        module, self._module, self._file = self._module, None, None
+        if module is None or not (self._evaluate or self._source):
+            return None
+        if not self._evaluate:
+            self._score_on_data(module, limit=2)  # a mismatch should show now, not in an hour
+        return Evaluator(module, self._evaluate or self._score_on_data)
+
+    def _score_on_data(
+        self, module: nn.Module, limit: int | None = None
+    ) -> tuple[int, dict[str, float]]:
+        assert self._source
+        schema = self.schema
+        if schema is None and (summary := self.summary()):
+            if limit:
+                return 0, {}  # sites may yet agree on other columns and classes
+            schema = agree(
+                {"server": summary}, self._settings.data.classes, self._settings.data.task
+            )
+        dataset = self._source.load(schema)
+        if not size_of(dataset):
+            raise TrisaFedError(f"the evaluation data {self._settings.evaluation.data} is empty")
+        if limit:
+            dataset = torch.utils.data.Subset(dataset, range(min(limit, size_of(dataset))))
+        return score(module, dataset)

@@ -1,0 +1,177 @@
+"""Drives the rules: stores what they decide, steps the model, and tells the clients."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from trisafed.common.errors import Refused
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.settings import Settings
+from trisafed.server.narration import describe_round
+from trisafed.server.network.downloads import Edition, Publisher
+from trisafed.server.peer import Peer
+from trisafed.server.rules.claims import Report
+from trisafed.server.rules.facts import (
+    Ended,
+    Fact,
+    Restarted,
+    RoundClosed,
+    Task,
+    TaskDropped,
+    Update,
+)
+from trisafed.server.rules.federation import Federation
+from trisafed.server.rules.layers import scope
+from trisafed.server.scoring import Evaluator, Scoring
+from trisafed.server.storage.run import Run
+
+log = logging.getLogger("trisafed")
+
+
+class Coordinator:
+    """Only `edition` and the byte counts may be used from outside the worker's thread."""
+
+    def __init__(
+        self, run: Run, settings: Settings, evaluator: Evaluator | None, wake: Callable[[], None]
+    ) -> None:
+        self.run, self._settings = run, settings
+        self.rules = Federation(settings, run.state)
+        self._publisher = Publisher(run.model, settings.wire.download, run.state.version)
+        self.scoring = Scoring(run, self._publisher, settings, evaluator, wake)
+        self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
+        self.errors: dict[str, str] = {}  # the last refusal of each client
+        self._peers: dict[str, Peer] = {}
+        self._epoch = (
+            time.monotonic() - run.state.clock
+        )  # the clock stands while the server is down
+        self._leave_by = float("inf")
+        if run.state.began is not None:
+            self._commit([Restarted(self.now())])
+
+    def now(self) -> float:
+        return time.monotonic() - self._epoch
+
+    def edition(self, exact_round: int | None) -> Edition:
+        if exact_round is None:
+            return self._publisher.latest
+        if edition := self.scoring.edition(exact_round):
+            return edition
+        raise Refused(f"the exact model of round {exact_round} is not on offer")
+
+    def report(self, peer: Peer, report: Report) -> None:
+        if self._peers.get(peer.name) is peer:
+            self.rules.report(peer.name, report)
+            return
+        self._peers[peer.name] = peer
+        self.rules.arrive(peer.name, peer.session, report, self.now())
+        log.info("%s joined", peer.name)
+        task = self.run.state.tasks.get(peer.name)
+        if self.scoring.final:
+            self._send_finish(peer)
+        elif task and task.session == peer.session:
+            self._send_task(task)
+
+    def disconnect(self, peer: Peer) -> None:
+        if self._peers.get(peer.name) is peer:
+            del self._peers[peer.name]
+            self.rules.leave(peer.name)
+            self.scoring.forget(peer.name)
+            log.info("%s left", peer.name)
+
+    def skip(self, name: str, task: int) -> None:
+        if self.rules.holds(name, task):
+            self._commit([TaskDropped(name, "skipped", self.now())])
+
+    def refuse(self, name: str, task: int, reason: str) -> None:
+        if self.run.state.ended:
+            return
+        log.warning("refused an update from %s: %s", name, reason)
+        self.errors[name] = reason
+        if self.rules.holds(name, task):
+            self._commit([TaskDropped(name, "refused", self.now())])
+
+    def expect(self, update: Update) -> Task | int:
+        """The task that an update answers, or its round if it has been accepted before."""
+        return self.rules.receipt(update.client, update.task) or self.rules.check(update)
+
+    def accept(self, update: Update, report: Report) -> int:
+        """Count an update, and take its file over. Returns its round."""
+        try:
+            expected = self.expect(update)
+        except Refused:
+            self.run.folder.remove_uploads([update.file])
+            raise
+        if not isinstance(expected, Task):
+            self.run.folder.remove_uploads([update.file])
+            return expected
+        self._commit([replace(update, at=self.now())])
+        self.rules.report(update.client, report)
+        return self.run.state.version + 1
+
+    def advance(self) -> float:
+        """Do all that is due. Returns the seconds until more may be."""
+        while True:
+            now = self.now()
+            if reason := self.scoring.board.reason_to_stop():
+                self.rules.halt(reason, deliver_best=True)
+            if facts := self.rules.decide(now):
+                self._commit(facts)
+                continue
+            self.scoring.advance(self._peers.values(), self.rules.is_expecting(now), now)
+            if self.run.state.ended or not self.scoring.board.reason_to_stop():
+                break
+        if self.run.needs_snapshot():
+            self.run.snapshot()
+        return min(self.rules.next_deadline(now), self.scoring.next_deadline(now)) - self.now()
+
+    def is_done(self) -> bool:
+        """Whether the run is over and scored, and its clients have had the final model."""
+        now = self.now()
+        if not self.run.state.ended or not self.scoring.is_idle or self.rules.is_expecting(now):
+            return False
+        return not self._peers or now >= self._leave_by
+
+    def _commit(self, facts: Sequence[Fact]) -> None:
+        traffic = {"bytes_up": self.bytes_up, "bytes_down": self.bytes_down}
+        facts = [replace(f, **traffic) if isinstance(f, RoundClosed) else f for f in facts]  # type: ignore[arg-type]
+        self.run.store(facts)
+        for fact in facts:
+            try:
+                self._carry_out(fact)
+            except OSError as error:
+                # The fact is stored and half applied. Only a restart, which replays it, is safe.
+                raise RuntimeError(f"cannot read the state folder back: {error}") from error
+
+    def _carry_out(self, fact: Fact) -> None:
+        changed = self.run.absorb(fact)
+        self.rules.apply(fact)
+        match fact:
+            case Task():
+                self._send_task(fact)
+            case RoundClosed():
+                self._publisher.publish(fact.round, changed)
+                log.info(describe_round(fact))
+            case Ended():
+                log.info("the run is over: %s", fact.reason)
+                self.scoring.finish(fact.deliver_best, fact.at)
+                self._leave_by = fact.at + self._settings.evaluation.wait_seconds
+                for peer in self._peers.values():
+                    self._send_finish(peer)
+
+    def _send_task(self, task: Task) -> None:
+        message = pb.Task(
+            id=task.id,
+            round=task.version + 1,
+            groups=scope(self.run.model.layout, task.deep),
+            codec=self._settings.wire.upload,
+            send_values=self.run.model.holds_values,
+            training=pb.Training(**self._settings.train.model_dump()),
+        )
+        self._peers[task.client].send(pb.ServerMessage(task=message))
+
+    def _send_finish(self, peer: Peer) -> None:
+        final, ended = self.scoring.final, self.run.state.ended
+        assert final and ended
+        self.scoring.expect_final_score(peer)
+        peer.send(pb.ServerMessage(finish=pb.Finish(round=final.round, reason=ended.reason)))

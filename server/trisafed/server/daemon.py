@@ -1,0 +1,81 @@
+"""Running a server."""
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from torch import nn
+
+from trisafed.common.settings import Settings
+from trisafed.common.supervised import Evaluate
+from trisafed.server.blueprint import Blueprint
+from trisafed.server.host import Host
+from trisafed.server.network.listener import Listener
+from trisafed.server.storage.folder import Folder
+from trisafed.server.worker import Worker
+
+log = logging.getLogger("trisafed")
+
+
+def serve(
+    settings: Settings,
+    model: nn.Module | None = None,
+    evaluate: Evaluate | None = None,
+    on_ready: Callable[[str], object] | None = None,
+) -> None:
+    """Serve until the run is over, or until SIGINT or SIGTERM.
+
+    `model` stands in for `server.model`, and `evaluate` for `evaluation.data`. `on_ready` gets the
+    address once calls are being answered.
+    """
+    folder = Folder(settings.server.state)
+    folder.claim()
+    try:
+        asyncio.run(_serve(settings, folder, Blueprint(settings, model, evaluate), on_ready))
+    finally:
+        folder.release()
+
+
+async def _serve(
+    settings: Settings,
+    folder: Folder,
+    blueprint: Blueprint,
+    on_ready: Callable[[str], object] | None,
+) -> None:
+    worker = Worker()
+    host = Host(settings, folder, blueprint, worker.wake)
+    listener = Listener(settings)
+    interrupted = asyncio.Event()
+
+    def interrupt() -> None:
+        log.info("stopping; start the server again with the same --state to resume")
+        interrupted.set()
+        worker.post(host.stop)
+
+    if threading.current_thread() is threading.main_thread():
+        with suppress(NotImplementedError):  # Windows
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, interrupt)
+    worker.start(host.tick)
+    await listener.start(host, worker)
+    if settings.server.insecure:
+        log.warning(
+            "listening on %s without TLS: anyone who can reach it may join", listener.address
+        )
+    else:
+        log.info("listening on %s", listener.address)
+        log.info("let a device in with: trisafed invite NAME --state %s", folder.path)
+    sweeping = asyncio.create_task(listener.gate.sweep())
+    try:
+        if on_ready:
+            on_ready(listener.address)
+        await asyncio.wrap_future(worker.finished)
+        # A slow device may still be fetching the final model.
+        while listener.gate.is_downloading and not interrupted.is_set():
+            await asyncio.sleep(0.1)
+    finally:
+        sweeping.cancel()
+        await listener.stop()

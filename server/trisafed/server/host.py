@@ -1,0 +1,183 @@
+"""A state folder being served: opens or founds its run, and keeps it moving."""
+
+import logging
+import sqlite3
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor
+
+from trisafed.common.data.schema import Schema, SiteSummary
+from trisafed.common.errors import Busy, TrisaFedError
+from trisafed.common.layout import TensorSpec, first_difference, specs_of
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.protocol import layout_to_proto
+from trisafed.common.settings import Settings
+from trisafed.common.tensors import describe
+from trisafed.server.blueprint import Blueprint, require_same_model
+from trisafed.server.bulletin import Bulletin
+from trisafed.server.coordinator import Coordinator
+from trisafed.server.learning.global_model import GlobalModel
+from trisafed.server.learning.planning import describe_layout, plan_layout, read_weights
+from trisafed.server.rules.agreement import Agreement
+from trisafed.server.storage.database import Database
+from trisafed.server.storage.folder import Folder
+from trisafed.server.storage.run import Run, require_same_settings, stored_layout
+
+log = logging.getLogger("trisafed")
+
+DISK_ERRORS = (OSError, sqlite3.OperationalError)
+_LONGEST_SLEEP = 0.5
+
+
+class Host:
+    """After construction, its methods run on the worker's thread."""
+
+    def __init__(
+        self, settings: Settings, folder: Folder, blueprint: Blueprint, wake: Callable[[], None]
+    ) -> None:
+        self._settings, self._folder, self._blueprint, self._wake = (
+            settings,
+            folder,
+            blueprint,
+            wake,
+        )
+        self.coordinator: Coordinator | None = None
+        self._database = database = Database(folder.path, create=True)
+        self._bulletin = Bulletin(database)
+        self._agreement: Agreement | None = None
+        self._stopping = False
+        self._disk_error = ""
+        require_same_settings(database, settings)
+        if schema := database.get("schema"):
+            blueprint.schema = Schema.model_validate(schema)
+        else:
+            self._agreement = Agreement(settings, blueprint.summary())
+        layout = stored_layout(database)
+        module = None if blueprint.awaits_schema else blueprint.module()
+        if layout and module is not None:
+            difference = first_difference(
+                specs_of(layout), describe(module), "that run", "this model"
+            )
+            if difference:
+                raise TrisaFedError(f"{folder.path} holds a run of another model: {difference}")
+        self._run_id: str = database.get("run") or uuid.uuid4().hex
+        with database.transaction():
+            database.set("run", self._run_id)
+            database.set("settings", settings.model_dump(mode="json"))
+        if layout:
+            self._resume()
+        elif module is not None:
+            self._found(describe(module), module.state_dict())
+        elif not (blueprint.awaits_schema or blueprint.has_weights_only):
+            raise TrisaFedError("a new run needs a model: --model pkg.mod:build")
+
+    def welcome(self, name: str, specs: Sequence[TensorSpec]) -> tuple[Coordinator, pb.Welcome]:
+        if self.coordinator is None and self._blueprint.has_weights_only:
+            self._found(specs, self._blueprint.weights_for(specs))
+        if self.coordinator is None:
+            raise Busy("the server builds its model once sites have described their data")
+        layout = self.coordinator.run.model.layout
+        require_same_model(specs_of(layout), specs)
+        return self.coordinator, pb.Welcome(
+            run=self._run_id,
+            name=name,
+            groups=layout_to_proto(layout),
+            sre_form=self._settings.selection.sre,
+        )
+
+    def describe(self, name: str, summary: SiteSummary) -> Schema:
+        if self._agreement:
+            self._agreement.add(name, summary, time.monotonic())
+            self._settle_schema()
+        if self._blueprint.schema is None:
+            raise Busy(f"the server is waiting for {self._awaiting()}")
+        return self._blueprint.schema
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def tick(self) -> float | None:
+        coordinator, wait = self.coordinator, _LONGEST_SLEEP
+        try:
+            if coordinator:
+                wait = min(wait, coordinator.advance())
+            self._bulletin.update(coordinator, self._awaiting)
+            self._disk_error = ""
+        except DISK_ERRORS as error:
+            if self._disk_error != str(error):
+                log.error("cannot write to %s, and will keep trying: %s", self._folder.path, error)
+            self._disk_error = str(error)
+        done = coordinator and coordinator.is_done() and not self._settings.server.keep_serving
+        if self._stopping or done:
+            self._close()
+            return None
+        return wait
+
+    def _close(self) -> None:
+        try:
+            if self.coordinator:
+                self.coordinator.scoring.close()
+                self.coordinator.run.snapshot()
+            self._bulletin.publish(self.coordinator, "")
+        except DISK_ERRORS as error:
+            log.warning("no last snapshot, but the journal holds every update: %s", error)
+        self._database.close()
+
+    def _other_clients(self) -> set[str]:
+        return set(self.coordinator.rules.present) if self.coordinator else set()
+
+    def _awaiting(self) -> str:
+        if self._agreement and (self._agreement.names or self._blueprint.awaits_schema):
+            return self._agreement.awaiting(self._other_clients(), time.monotonic()) or "sites"
+        if self.coordinator is None:
+            return "a first client, to say which tensors are parameters"
+        if self.coordinator.run.state.ended:
+            return "clients to fetch the final model"
+        return self.coordinator.rules.awaiting()
+
+    def _settle_schema(self) -> None:
+        assert self._agreement
+        if self._agreement.awaiting(self._other_clients(), time.monotonic()):
+            return
+        schema, blueprint = self._agreement.schema(), self._blueprint
+        builds_now = blueprint.awaits_schema
+        blueprint.schema = schema
+        try:
+            module = blueprint.module() if builds_now else None
+            with self._database.transaction():
+                self._database.set("schema", schema.model_dump(mode="json"))
+            if module is not None:
+                self._found(describe(module), module.state_dict())
+        except Exception:
+            blueprint.schema = None
+            raise
+        self._agreement = None
+        classes = f" with classes {', '.join(schema.classes[:20])}" if schema.classes else ""
+        log.info("the sites agree on %s%s", schema.task, classes)
+
+    def _found(self, specs: Sequence[TensorSpec], state: Mapping[str, Tensor]) -> None:
+        layout = plan_layout(specs, self._settings.layers)
+        model = GlobalModel(layout, read_weights(layout, state), self._settings)
+        run = Run(self._folder, self._database, model)
+        self._coordinate(
+            run
+        )  # first, so that a wrong setting leaves no run behind to conflict with
+        try:
+            run.store_first_snapshot()
+        except DISK_ERRORS:
+            self.coordinator = None
+            raise
+
+    def _resume(self) -> None:
+        run = Run.load(self._folder, self._database)
+        run.remove_leftovers()
+        log.info("resuming %s after round %d", self._folder.path, run.state.version)
+        self._coordinate(run)
+
+    def _coordinate(self, run: Run) -> None:
+        evaluator = self._blueprint.into_evaluator()
+        self.coordinator = Coordinator(run, self._settings, evaluator, self._wake)
+        for line in describe_layout(run.model.layout).splitlines():
+            log.info(line)

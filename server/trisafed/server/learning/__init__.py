@@ -1,0 +1,1 @@
+"""The arithmetic on the global model."""

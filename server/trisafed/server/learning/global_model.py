@@ -1,0 +1,100 @@
+"""The global model, its optimizer and its moving average."""
+
+from collections.abc import Callable, Sequence
+from typing import BinaryIO
+
+import numpy as np
+import torch
+
+from trisafed.common.layout import Array, Layout, Role
+from trisafed.common.settings import Settings
+from trisafed.common.tensors import shaped_view
+from trisafed.server.learning.aggregation import Fold, Gradient, Maximum, Mean
+from trisafed.server.learning.optimizers import OPTIMIZERS, build_optimizer
+from trisafed.server.learning.uploads import read_back, section_of
+from trisafed.server.rules.facts import RoundClosed, Update
+
+
+class GlobalModel:
+    def __init__(self, layout: Layout, weights: list[Array], settings: Settings) -> None:
+        self.layout = layout
+        self.weights = weights  # what clients train on
+        self.holds_values = settings.weighting.average == "parameters"
+        self._decay = settings.averaging.decay
+        self._flat = settings.optimizer.name in OPTIMIZERS
+        self.averages = {
+            index: weights[index].copy()
+            for index, group in enumerate(layout)
+            if self._decay and group.role in (Role.TRAINED, Role.STATISTIC)
+        }
+        self._gradients = {
+            index: group.zeros() for index, group in enumerate(layout) if group.role is Role.TRAINED
+        }
+        self._parameters = {
+            index: self._tensors(index, weights[index]) for index in self._gradients
+        }
+        everything = [tensor for tensors in self._parameters.values() for tensor in tensors]
+        self.optimizer = build_optimizer(everything, settings.optimizer)
+
+    @property
+    def deployed(self) -> list[Array]:
+        """What is scored and exported."""
+        return [self.averages.get(index, array) for index, array in enumerate(self.weights)]
+
+    def _tensors(self, index: int, array: Array) -> list[torch.Tensor]:
+        if self._flat:
+            return [torch.from_numpy(array)]
+        return [shaped_view(array, slot) for slot in self.layout[index].slots]
+
+    def step(
+        self, closed: RoundClosed, updates: Sequence[Update], open_upload: Callable[[str], BinaryIO]
+    ) -> set[int]:
+        """Take a round in. Returns the groups that it changed."""
+        by_task = {update.task: update for update in updates}
+        counted = [(share, by_task[share.task]) for share in closed.shares if share.weight]
+        totals: dict[int, float] = {}  # each group is averaged over the updates that carry it
+        for share, update in counted:
+            for index, _ in update.parts:
+                totals[index] = totals.get(index, 0) + share.weight
+        folds = {index: self._fold(index, closed) for index in totals}
+        for share, update in counted:
+            with open_upload(update.file) as file:
+                for index, piece, values in read_back(self.layout, update.parts, file):
+                    shrink = share.shrink.get(section_of(self.layout[index]), 1)
+                    folds[index].add(piece, values, share.weight / totals[index], shrink)
+        for fold in folds.values():
+            fold.finish()
+        self._optimize(set(folds))
+        self._average(closed.round)
+        return set(folds)
+
+    def _fold(self, index: int, closed: RoundClosed) -> Fold:
+        current = self.weights[index]
+        if index in self._gradients:
+            origin = current if self.holds_values else None
+            return Gradient(self._gradients[index], closed.damping, origin)
+        if self.layout[index].role is Role.STATISTIC:
+            return Mean(current)
+        # A late update counted from an older value, and must not set a counter back.
+        return Maximum(current, may_fall=not any(share.staleness for share in closed.shares))
+
+    def _optimize(self, carried: set[int]) -> None:
+        # Optimizers pass over a parameter with no gradient: its state and step count stay too.
+        self.optimizer.zero_grad(set_to_none=True)
+        for index in carried & self._gradients.keys():
+            gradients = self._tensors(index, self._gradients[index])
+            for parameter, gradient in zip(self._parameters[index], gradients, strict=True):
+                parameter.grad = gradient
+        self.optimizer.step()
+
+    @np.errstate(invalid="ignore")
+    def _average(self, rounds: int) -> None:
+        # The memory is short at first, while the model still improves with every round.
+        decay = min(self._decay, (rounds - 1) / (rounds + 9))
+        for index, average in self.averages.items():
+            for piece in self.layout[index].pieces():
+                current = self.weights[index][piece]
+                lag = decay * (current - average[piece])
+                if self.layout[index].role is Role.STATISTIC:
+                    lag[~np.isfinite(lag)] = 0
+                np.subtract(current, lag, out=average[piece])

@@ -1,0 +1,96 @@
+"""Checking an upload as it arrives, and reading it back."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from trisafed.common.codecs import CODECS, codec_named, decode_piece
+from trisafed.common.errors import Refused
+from trisafed.common.layout import PIECE_BYTES, Array, Group, Layout, Role
+from trisafed.server.rules.facts import Section
+from trisafed.server.rules.layers import scope
+
+Parts = Sequence[tuple[int, str]]
+
+
+def section_of(group: Group) -> Section:
+    if group.role is Role.TRAINED:
+        return "deep" if group.deep else "shallow"
+    return "statistics"
+
+
+def _pieces(layout: Layout, parts: Parts) -> Iterator[tuple[int, str, slice]]:
+    return ((index, codec, piece) for index, codec in parts for piece in layout[index].pieces())
+
+
+def check_parts(layout: Layout, parts: Parts, deep: bool) -> None:
+    indices = [index for index, _ in parts]
+    if indices != sorted(set(indices)) or any(index >= len(layout) for index in indices):
+        raise Refused(f"the parts must name groups below {len(layout)}, in rising order")
+    for index, codec in parts:
+        codec_named(codec)
+        if layout[index].role.is_constant:
+            raise Refused(f"group {index} is {layout[index].role}, and is never uploaded")
+        if codec != "lossless" and not layout[index].roundable:
+            raise Refused(f"group {index} must be sent lossless")
+    trained = [index for index in indices if layout[index].role is Role.TRAINED]
+    if trained != scope(layout, deep):
+        raise Refused(f"the task asks for trained groups {scope(layout, deep)}, not {trained}")
+
+
+class Inspection:
+    """Refuses pieces that are malformed or not finite, and measures how far the update moves."""
+
+    def __init__(self, layout: Layout, parts: Parts, weights: list[Array], values: bool) -> None:
+        self._layout, self._weights, self._holds_values = layout, weights, values
+        self._expected = deque(_pieces(layout, parts))
+        self._squares: dict[Section, float] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._expected
+
+    @np.errstate(all="ignore")
+    def take(self, pieces: Iterable[bytes | memoryview]) -> None:
+        for data in pieces:
+            if self.is_complete:
+                raise Refused("wrong length: the upload has more pieces than its parts need")
+            index, codec, piece = self._expected.popleft()
+            group = self._layout[index]
+            values = decode_piece(codec, data, piece, group.dtype)
+            if group.role is Role.COUNTER:
+                continue
+            if group.role is Role.STATISTIC or self._holds_values:
+                current = self._weights[index][piece]
+                # Masks and range observers start out infinite, and may stay so.
+                unbounded = ~np.isfinite(current)
+                values = np.where(unbounded & ~np.isnan(values), 0, values - current)
+                values[np.isnan(current)] = 0
+            square = float(np.einsum("i,i", values, values))
+            if not math.isfinite(square):
+                raise Refused(_describe_fault(group, piece, values))
+            section = section_of(group)
+            self._squares[section] = self._squares.get(section, 0) + square
+
+    def norms(self) -> dict[Section, float]:
+        return {section: math.sqrt(square) for section, square in self._squares.items()}
+
+
+def _describe_fault(group: Group, piece: slice, values: Array) -> str:
+    position = int(np.argmax(np.abs(values)))  # finds a NaN too
+    fault = "NaN or infinity" if not np.isfinite(values[position]) else "absurdly large values"
+    name = group.name_at(piece.start + position)
+    return f"tensor '{name}' holds {fault}; if training diverged, lower the learning rate"
+
+
+def read_back(layout: Layout, parts: Parts, file: BinaryIO) -> Iterator[tuple[int, slice, Array]]:
+    """Each piece of a stored upload, in an array that the caller may overwrite."""
+    scratch = memoryview(np.empty(PIECE_BYTES, np.uint8).data)
+    for index, codec, piece in _pieces(layout, parts):
+        dtype = layout[index].dtype
+        data = scratch[: CODECS[codec].size(piece.stop - piece.start, dtype)]
+        count = file.readinto(data)  # type: ignore[attr-defined]
+        yield index, piece, decode_piece(codec, data[:count], piece, dtype)

@@ -1,0 +1,40 @@
+"""The run in words, for the log."""
+
+from trisafed.common.text import byte_count, metric_list
+from trisafed.server.rules.facts import RoundClosed
+from trisafed.server.rules.scores import Score
+
+_NAMES_SHOWN = 6
+
+
+def describe_round(closed: RoundClosed) -> str:
+    shares = closed.shares
+    names = [
+        share.client
+        + (f" ({share.staleness} late)" if share.staleness else "")
+        + (" (not counted)" if not share.weight else " (shrunk)" if share.shrink else "")
+        for share in shares[:_NAMES_SHOWN]
+    ]
+    if len(shares) > _NAMES_SHOWN:
+        names.append(f"{len(shares) - _NAMES_SHOWN} more")
+    full = sum(share.deep for share in shares)
+    scopes = {0: "shallow layers", len(shares): "all layers"}
+    parts = [
+        f"round {closed.round}: {', '.join(names)}",
+        scopes.get(full, f"all layers from {full} of {len(shares)}"),
+        f"damped to {closed.damping:.0%}" if closed.damping < 1 else "",
+        f"training {metric_list(closed.metrics)}" if closed.metrics else "",
+        f"{byte_count(closed.bytes_up)} up, {byte_count(closed.bytes_down)} down so far",
+    ]
+    return " | ".join(filter(None, parts))
+
+
+def describe_score(score: Score) -> str:
+    if score.source == "server":
+        return f"score of round {score.round}: {metric_list(score.metrics)}"
+    spreads = ", ".join(
+        f"{key} {score.metrics[key]:.4g} ± {spread.deviation:.2g}"
+        f" ({spread.low:.4g} to {spread.high:.4g})"
+        for key, spread in score.spread.items()
+    )
+    return f"score of round {score.round} on {score.clients} client(s): {spreads}"

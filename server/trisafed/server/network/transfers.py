@@ -1,0 +1,119 @@
+"""PullModel and PushUpdate."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+
+from trisafed.common.errors import Busy, Refused
+from trisafed.common.framing import parse, unframe
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.settings import Limits
+from trisafed.server.coordinator import Coordinator
+from trisafed.server.host import Host
+from trisafed.server.learning.uploads import Inspection, check_parts
+from trisafed.server.network.gate import Context, Gate
+from trisafed.server.network.presence import report_from_proto
+from trisafed.server.rules.claims import usable_metrics
+from trisafed.server.rules.facts import Task, Update
+from trisafed.server.storage.folder import Spool
+from trisafed.server.worker import Worker
+
+Pieces = Sequence[bytes | memoryview]
+
+
+class Transfers:
+    def __init__(self, gate: Gate, host: Host, worker: Worker, limits: Limits) -> None:
+        self._gate, self._host, self._worker, self._limits = gate, host, worker, limits
+
+    def _coordinator(self) -> Coordinator:
+        if self._host.coordinator is None:
+            raise Busy("the server has no model yet")
+        return self._host.coordinator
+
+    async def pull(self, data: bytes, context: Context) -> None:
+        async with self._gate.admit(context, "download"):
+            coordinator, request = self._coordinator(), parse(data, pb.PullRequest)
+            exact_round = request.exact_round if request.HasField("exact_round") else None
+            for chunk in coordinator.edition(exact_round).stream(set(request.held)):
+                async with asyncio.timeout(self._limits.stall_seconds):
+                    await context.write(chunk)
+                coordinator.bytes_down += len(chunk)
+
+    async def push(self, requests: AsyncIterator[bytes], context: Context) -> bytes:
+        async with self._gate.admit(context, "upload") as call:
+            coordinator = self._coordinator()
+            chunk, pieces = unframe(await self._next(requests) or b"", pb.UpdateChunk)
+            if not chunk.HasField("header"):
+                raise Refused("an upload must start with its header")
+            try:
+                report = report_from_proto(chunk.header.report)
+                update = _update_from(chunk.header, call.name)
+                outcome = await self._worker.call(coordinator.expect, update)
+                if isinstance(outcome, Task):
+                    update = await self._receive(update, outcome, pieces, requests, context)
+                    outcome = await self._worker.call(coordinator.accept, update, report)
+            except Refused as refusal:
+                self._worker.post(coordinator.refuse, call.name, chunk.header.task, str(refusal))
+                raise
+        return pb.Receipt(round=outcome).SerializeToString()
+
+    async def _next(self, requests: AsyncIterator[bytes]) -> bytes | None:
+        try:
+            async with asyncio.timeout(self._limits.stall_seconds):
+                data = await anext(requests, None)
+        except TimeoutError:
+            raise Refused(f"the upload stalled for {self._limits.stall_seconds:g} s") from None
+        self._coordinator().bytes_up += len(data or b"")
+        return data
+
+    async def _receive(
+        self,
+        update: Update,
+        task: Task,
+        first: Pieces,
+        requests: AsyncIterator[bytes],
+        context: Context,
+    ) -> Update:
+        """Spool the pieces to disk. Whatever goes wrong, nothing of them is left."""
+        run = self._coordinator().run
+        model = run.model
+        check_parts(model.layout, update.parts, task.deep)
+        inspection = Inspection(model.layout, update.parts, model.weights, model.holds_values)
+        spool = Spool(run.folder, task.id)
+
+        def store(pieces: Pieces) -> None:
+            inspection.take(pieces)
+            spool.write(pieces)
+
+        try:
+            if first:
+                await asyncio.to_thread(store, first)
+            while (data := await self._next(requests)) is not None:
+                if not (pieces := unframe(data, pb.UpdateChunk)[1]):
+                    raise Refused("a chunk of the upload holds no piece")
+                await asyncio.to_thread(store, pieces)
+            if not inspection.is_complete:
+                # gRPC ends the requests of a broken connection as if the client had, and cancels
+                # the call just after. Only a client that is still there is to blame.
+                await asyncio.sleep(0.2)
+                raise Refused("wrong length: the upload ended before its last piece")
+            await asyncio.to_thread(spool.seal)
+            await self._gate.identify(context)  # the invite may have been revoked meanwhile
+        except BaseException:
+            asyncio.get_running_loop().run_in_executor(None, spool.discard)
+            raise
+        return replace(update, norms=inspection.norms(), file=spool.name, bytes=spool.size)
+
+
+def _update_from(header: pb.UpdateChunk.Header, name: str) -> Update:
+    return Update(
+        task=header.task,
+        client=name,
+        version=header.version,
+        examples=header.examples,
+        at=0,  # stamped when it is accepted
+        entropy=header.entropy if header.HasField("entropy") else None,
+        labels=header.labels if header.HasField("labels") else None,
+        metrics=usable_metrics(header.metrics),
+        parts=tuple((part.group, part.codec) for part in header.parts),
+    )

@@ -1,0 +1,92 @@
+"""What can happen in a run. The journal is a list of these, and the state is their sum."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+# The guard measures these parts of an update apart, since not every update carries them all.
+Section: TypeAlias = Literal["shallow", "deep", "statistics"]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: int
+    client: str
+    session: str
+    version: int
+    deep: bool
+    at: float
+    sre: float | None
+    waited: float
+    kind: Literal["task"] = "task"
+
+
+@dataclass(frozen=True)
+class TaskDropped:
+    client: str
+    cause: Literal["skipped", "refused", "restarted"]
+    at: float
+    kind: Literal["task_dropped"] = "task_dropped"
+
+
+@dataclass(frozen=True)
+class Update:
+    task: int
+    client: str
+    version: int
+    examples: int
+    at: float
+    entropy: float | None = None
+    labels: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    parts: tuple[tuple[int, str], ...] = ()  # group and codec
+    norms: dict[Section, float] = field(default_factory=dict)
+    file: str = ""
+    bytes: int = 0
+    kind: Literal["update"] = "update"
+
+
+@dataclass(frozen=True)
+class Share:
+    """How one update counts in its round."""
+
+    task: int
+    client: str
+    examples: int
+    staleness: int
+    deep: bool
+    bytes: int
+    weight: float
+    shrink: dict[Section, float]
+
+
+@dataclass(frozen=True)
+class RoundClosed:
+    round: int
+    at: float
+    seconds: float  # since training began
+    cause: str
+    shares: tuple[Share, ...]  # in client order
+    freshness: float
+    damping: float
+    metrics: dict[str, float]
+    activated: tuple[Task, ...]
+    bytes_up: int = 0  # in the whole run so far
+    bytes_down: int = 0
+    kind: Literal["round_closed"] = "round_closed"
+
+
+@dataclass(frozen=True)
+class Ended:
+    reason: str
+    deliver_best: bool
+    at: float
+    kind: Literal["ended"] = "ended"
+
+
+@dataclass(frozen=True)
+class Restarted:
+    at: float
+    kind: Literal["restarted"] = "restarted"
+
+
+Fact: TypeAlias = Task | TaskDropped | Update | RoundClosed | Ended | Restarted

@@ -1,0 +1,77 @@
+"""MLU: which layers are deep, and in which rounds they travel."""
+
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.layout import Layout, Role, TensorSpec, plain_name
+from trisafed.common.plugins import suggestion
+from trisafed.common.settings import Layers
+
+
+def is_full_round(closed_rounds: int, settings: Layers) -> bool:
+    """After the warm-up, the last `full` rounds of each `phase` exchange every layer."""
+    since_warmup = closed_rounds - settings.warmup
+    return since_warmup < 0 or since_warmup % settings.phase >= settings.phase - settings.full
+
+
+def scope(layout: Layout, deep: bool) -> list[int]:
+    """The trained groups that a task uploads."""
+    return [
+        index
+        for index, group in enumerate(layout)
+        if group.role is Role.TRAINED and (deep or not group.deep)
+    ]
+
+
+def matching(specs: Sequence[TensorSpec], patterns: Sequence[str], setting: str) -> set[str]:
+    """The tensors that the patterns name. A module's name stands for all that is in it."""
+    names = {plain_name(name): spec.name for spec in specs for name in spec.names}
+    found: set[str] = set()
+    for pattern in patterns:
+        hits = {
+            tensor
+            for name, tensor in names.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+        }
+        if not hits:
+            hint = suggestion(pattern, list(names)[:1000])[:300]
+            raise TrisaFedError(f"{setting}: '{pattern}' matches no tensor of the model; {hint}")
+        found |= hits
+    return found
+
+
+def deep_tensors(specs: Sequence[TensorSpec], settings: Layers) -> set[str]:
+    trained = [spec for spec in specs if spec.role is Role.TRAINED]
+    named_shallow = matching(specs, settings.shallow, "layers.shallow")
+    named_deep = matching(specs, settings.deep, "layers.deep")
+    layers = _shallow_layers(trained, settings)
+    automatic = {spec.name for spec in trained if _layer(spec) not in layers}
+    everything = {spec.name for spec in trained}
+    deep = ((automatic - named_shallow) | named_deep) & everything
+    return set() if deep == everything else deep  # a round has to carry something
+
+
+def _layer(spec: TensorSpec) -> str:
+    return spec.name.rpartition(".")[0] or spec.name
+
+
+def _shallow_layers(trained: Sequence[TensorSpec], settings: Layers) -> set[str]:
+    """The earliest layers that fit the share, passing over leading tables such as embeddings."""
+    sizes: Counter[str] = Counter()
+    for spec in trained:
+        sizes[_layer(spec)] += spec.values
+    room = settings.shallow_share * sizes.total()
+    head = next(reversed(sizes), "")
+    head_size = sizes.pop(head, 0)
+    shallow: set[str] = set()
+    for layer, size in sizes.items():
+        if size <= room:
+            shallow.add(layer)
+            room -= size
+        elif shallow:
+            break
+    if settings.shallow_head and head_size <= settings.shallow_share * sizes.total():
+        shallow.add(head)
+    return shallow

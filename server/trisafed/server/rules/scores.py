@@ -1,0 +1,111 @@
+"""Scores of the model: gathering them from clients, and stopping on them."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trisafed.common.settings import Settings
+from trisafed.server.rules.weighting import mean_metrics
+
+_LOWER_IS_BETTER = re.compile(r"loss|err|perplex|entropy|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er)")
+
+
+@dataclass(frozen=True)
+class Spread:
+    deviation: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Score:
+    round: int
+    seconds: float  # from the start of training to the close of that round
+    source: Literal["server", "clients"]
+    examples: int
+    metrics: dict[str, float]
+    clients: int = 0
+    spread: dict[str, Spread] = field(default_factory=dict)
+
+
+@dataclass
+class Survey:
+    """Clients scoring one version on their held-out data."""
+
+    round: int
+    seconds: float
+    deadline: float
+    waiting: set[str]
+    answers: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+
+    def answer(self, name: str, examples: int, metrics: dict[str, float]) -> None:
+        if name in self.waiting and examples and metrics:
+            self.answers.append((examples, metrics))
+        self.waiting.discard(name)
+
+    def is_over(self, now: float) -> bool:
+        return not self.waiting or now >= self.deadline
+
+    def result(self) -> Score | None:
+        if not self.answers:
+            return None
+        means = mean_metrics(self.answers)
+        variances = mean_metrics(
+            (examples, {key: (value - means[key]) ** 2 for key, value in metrics.items()})
+            for examples, metrics in self.answers
+        )
+        spread = {}
+        for key in means:
+            values = [metrics[key] for _, metrics in self.answers if key in metrics]
+            spread[key] = Spread(math.sqrt(variances[key]), min(values), max(values))
+        examples = sum(examples for examples, _ in self.answers)
+        return Score(
+            self.round, self.seconds, "clients", examples, means, len(self.answers), spread
+        )
+
+
+class Scoreboard:
+    """The best score so far, and whether it is time to stop."""
+
+    def __init__(
+        self, settings: Settings, source: str, best: Score | None, scores_since: int
+    ) -> None:
+        self.source = source  # whose scores decide
+        self.best = best
+        self._since_best = scores_since
+        self._evaluation, self._stop = settings.evaluation, settings.stop
+
+    def metric(self, score: Score) -> str:
+        usual = [key for key in ("accuracy", "loss") if key in score.metrics]
+        return self._evaluation.metric or [*usual, *sorted(score.metrics), "loss"][0]
+
+    def _sign(self, metric: str) -> int:
+        guess = "min" if _LOWER_IS_BETTER.search(metric.lower()) else "max"
+        return 1 if (self._evaluation.goal or guess) == "max" else -1
+
+    def is_best(self, score: Score) -> bool:
+        metric = self.metric(score)
+        if score.source != self.source or metric not in score.metrics:
+            return False
+        if self.best is None or self.best.source != self.source or metric not in self.best.metrics:
+            return True
+        return self._sign(metric) * (score.metrics[metric] - self.best.metrics[metric]) > 0
+
+    def record(self, score: Score) -> None:
+        if self.is_best(score):
+            self.best, self._since_best = score, 0
+        elif score.source == self.source:
+            self._since_best += 1
+
+    def reason_to_stop(self) -> str | None:
+        if self.best is None or (metric := self.metric(self.best)) not in self.best.metrics:
+            return None
+        target, plateau = self._stop.target, self._stop.plateau
+        if target is not None and self._sign(metric) * (self.best.metrics[metric] - target) >= 0:
+            return f"{metric} reached {target:g} in round {self.best.round}"
+        if plateau and self._since_best >= plateau:
+            return (
+                f"{metric} has not improved in the {plateau} scores since round {self.best.round}"
+            )
+        return None

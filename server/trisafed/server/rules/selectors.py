@@ -1,0 +1,68 @@
+"""ICA: which idle clients train next."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from trisafed.common.settings import Selection
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    sre: float  # infinite if it has never trained
+    examples: int | None
+    waited: float  # seconds since its last task
+
+
+@dataclass(frozen=True)
+class Pool:
+    idle: Sequence[Candidate]  # in name order
+    busy: Sequence[Candidate]  # training, or done with this version
+    slots: int
+    random: random.Random
+    settings: Selection
+
+
+# Returns idle candidates, best first. Those beyond `slots` are ignored.
+Selector: TypeAlias = Callable[[Pool], Sequence[Candidate]]
+
+
+def sre_waiting(pool: Pool) -> Sequence[Candidate]:
+    """SRE and waiting time, each as a share of its total, so that steady clients get a turn."""
+    total_sre = sum(client.sre for client in pool.idle if client.sre < math.inf) or 1
+    total_wait = sum(client.waited for client in pool.idle) or 1
+    return sorted(
+        pool.idle,
+        key=lambda client: (client.sre / total_sre + client.waited / total_wait, client.waited),
+        reverse=True,
+    )
+
+
+def top_k(pool: Pool) -> Sequence[Candidate]:
+    return sorted(pool.idle, key=lambda client: (client.sre, client.waited), reverse=True)
+
+
+def paper(pool: Pool) -> Sequence[Candidate]:
+    """A random draw from the fleet's top share by n·e^SRE."""
+    fleet = sorted(
+        [*pool.idle, *pool.busy],
+        key=lambda client: (math.log(client.examples or 1) + client.sre, client.waited),
+        reverse=True,
+    )
+    top = {client.name for client in fleet[: math.ceil(pool.settings.share * len(fleet))]}
+    return [client for client in at_random(pool) if client.name in top]
+
+
+def at_random(pool: Pool) -> Sequence[Candidate]:
+    return pool.random.sample(pool.idle, len(pool.idle))
+
+
+SELECTORS: dict[str, Selector] = {
+    "sre_waiting": sre_waiting,
+    "top_k": top_k,
+    "paper": paper,
+    "random": at_random,
+}

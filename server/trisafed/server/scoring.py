@@ -1,0 +1,185 @@
+"""Scoring versions of the model, on the server or on clients, while training goes on."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from torch import nn
+
+from trisafed.common.layout import Array
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.settings import Settings
+from trisafed.common.supervised import Evaluate
+from trisafed.common.tensors import tensors_by_group, write_group
+from trisafed.server.narration import describe_score
+from trisafed.server.network.downloads import Edition, Publisher
+from trisafed.server.peer import Peer
+from trisafed.server.rules.claims import usable_metrics
+from trisafed.server.rules.scores import Score, Scoreboard, Survey
+from trisafed.server.storage.run import Run
+
+log = logging.getLogger("trisafed")
+
+_REST = 4  # the server scores for at most a fifth of the time
+_UPDATES_BETWEEN_SURVEYS = 5  # for each client, since each pulls an exact model to score it
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    module: nn.Module
+    evaluate: Evaluate
+
+
+@dataclass(frozen=True)
+class _Pinned:
+    """A version's deployed weights, kept while it is scored in case it turns out the best."""
+
+    round: int
+    seconds: float
+    weights: Sequence[Array]
+    edition: Edition
+
+
+class Scoring:
+    def __init__(
+        self,
+        run: Run,
+        publisher: Publisher,
+        settings: Settings,
+        evaluator: Evaluator | None,
+        wake: Callable[[], None],
+    ) -> None:
+        self._run, self._publisher, self._settings = run, publisher, settings.evaluation
+        self._evaluator, self._wake = evaluator, wake
+        source, best = "server" if evaluator else "clients", run.best_score()
+        since_best = len(run.database.scores(source, after=best.round)) if best else 0
+        self.board = Scoreboard(settings, source, best, since_best)
+        self._thread = ThreadPoolExecutor(1, "score")
+        self._scoring: tuple[_Pinned, Future[tuple[Score, float]]] | None = None
+        self._scored_round = 0
+        self._rests_until = 0.0
+        self._survey: tuple[_Pinned, Survey] | None = None
+        self._surveyed = run.state.version, run.state.updates
+        self.final: _Pinned | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._scoring is None and self._survey is None
+
+    def edition(self, round_number: int) -> Edition | None:
+        """The exact model of a round, if it is on offer. Any thread may ask."""
+        survey = self._survey
+        for pinned in (self.final, survey[0] if survey else None):
+            if pinned and pinned.round == round_number:
+                return pinned.edition
+        return None
+
+    def answer(
+        self, name: str, round_number: int, examples: int, metrics: dict[str, float]
+    ) -> None:
+        if self._survey and self._survey[1].round == round_number:
+            self._survey[1].answer(name, examples, metrics)
+
+    def forget(self, name: str) -> None:
+        if self._survey:
+            self._survey[1].waiting.discard(name)
+
+    def expect_final_score(self, peer: Peer) -> None:
+        if self._survey and peer.evaluates:
+            self._survey[1].waiting.add(peer.name)
+
+    def finish(self, deliver_best: bool, now: float) -> None:
+        best = self.board.best
+        if deliver_best and best:
+            self.final = self._pin(best.round, best.seconds, self._run.best_weights(best))
+        else:
+            self.final = self._pin_latest(copy=False)
+        self._open_survey(self.final, set(), now)
+
+    def advance(self, peers: Collection[Peer], expecting: bool, now: float) -> None:
+        """`expecting`: more clients may be about to return, and answer."""
+        if self._scoring and self._scoring[1].done():
+            (pinned, future), self._scoring = self._scoring, None
+            try:
+                score, took = future.result()
+            except Exception as error:  # the user's model or data; training can go on
+                log.warning("cannot score round %d: %s", pinned.round, error)
+            else:
+                self._rests_until = now + _REST * took
+                self._record(score, pinned)
+        if self._survey and self._survey[1].is_over(now) and not expecting:
+            (pinned, survey), self._survey = self._survey, None
+            if result := survey.result():
+                self._record(result, pinned)
+        if self._evaluator and not self._scoring and self._is_scoring_due(now):
+            pinned = self.final or self._pin_latest(copy=True)
+            future = self._thread.submit(self._score, self._evaluator, pinned)
+            future.add_done_callback(lambda _: self._wake())
+            self._scoring, self._scored_round = (pinned, future), pinned.round
+        if not self._survey and not self.final and (asked := self._due_for_survey(peers)):
+            pinned = self._pin_latest(copy=True)
+            self._open_survey(pinned, {peer.name for peer in asked}, now)
+            for peer in asked:
+                peer.send(pb.ServerMessage(evaluate=pb.Evaluate(round=pinned.round)))
+
+    def next_deadline(self, now: float) -> float:
+        times = (self._rests_until, self._survey[1].deadline if self._survey else 0)
+        return min((time for time in times if time > now), default=math.inf)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _is_scoring_due(self, now: float) -> bool:
+        if self.final:
+            return self._scored_round != self.final.round
+        rounds = self._run.state.version - self._scored_round
+        every = self._settings.every
+        return rounds >= every if every else rounds > 0 and now >= self._rests_until
+
+    def _due_for_survey(self, peers: Collection[Peer]) -> list[Peer]:
+        state = self._run.state
+        rounds, updates = state.version - self._surveyed[0], state.updates - self._surveyed[1]
+        every = self._settings.every
+        due = rounds >= every if every else updates >= _UPDATES_BETWEEN_SURVEYS * len(peers)
+        return [peer for peer in peers if peer.evaluates] if rounds and due else []
+
+    def _open_survey(self, pinned: _Pinned, names: set[str], now: float) -> None:
+        deadline = now + self._settings.wait_seconds
+        self._survey = pinned, Survey(pinned.round, pinned.seconds, deadline, names)
+        self._surveyed = self._run.state.version, self._run.state.updates
+
+    def _pin_latest(self, copy: bool) -> _Pinned:
+        state, model = self._run.state, self._run.model
+        weights = [
+            array.copy() if copy and not group.role.is_constant else array
+            for group, array in zip(model.layout, model.deployed, strict=True)
+        ]
+        return self._pin(state.version, state.opened - (state.began or 0), weights)
+
+    def _pin(self, round_number: int, seconds: float, weights: Sequence[Array]) -> _Pinned:
+        return _Pinned(round_number, seconds, weights, self._publisher.exact(round_number, weights))
+
+    def _score(self, evaluator: Evaluator, pinned: _Pinned) -> tuple[Score, float]:
+        started = time.monotonic()
+        layout = self._run.model.layout
+        tensors = tensors_by_group(layout, evaluator.module.state_dict())
+        for group, array, targets in zip(layout, pinned.weights, tensors, strict=True):
+            write_group(group, array, targets)
+        examples, metrics = evaluator.evaluate(evaluator.module)
+        usable = usable_metrics({key: float(value) for key, value in metrics.items()})
+        score = Score(pinned.round, pinned.seconds, "server", int(examples), usable)
+        return score, time.monotonic() - started
+
+    def _record(self, score: Score, pinned: _Pinned) -> None:
+        # Once clients have been handed the best model, it has to stay the best.
+        settled = bool(self._run.state.ended and self._run.state.ended.deliver_best)
+        is_best = self.board.is_best(score) and not settled
+        self._run.store_score(score, pinned.weights if is_best else None)
+        if not settled:
+            self.board.record(score)
+        log.info(describe_score(score))
+        if (metric := self.board.metric(score)) not in score.metrics:
+            log.warning("this score has no usable '%s', so it cannot count as the best", metric)

@@ -1,0 +1,1 @@
+"""The state folder. docs/state.md describes its format."""

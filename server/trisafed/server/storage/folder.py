@@ -1,0 +1,86 @@
+"""The files of a state folder."""
+
+import secrets
+import threading
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.files import sync
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.uploads = path / "uploads"
+        self.models = path / "models"
+        self._lock = FileLock(path / "server.lock", thread_local=False)
+
+    def claim(self) -> None:
+        """Become its one server, until `release` or the end of the process."""
+        # Starting afresh beside stray files would delete them, or a run that has lost its index.
+        if not (self.path / "run.db").exists():
+            for stray in (*self.models.glob("*"), *self.uploads.glob("*")):
+                raise TrisaFedError(f"{self.path} holds {stray} but no run.db; use another --state")
+        for folder in (self.path, self.uploads, self.models):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            sync(folder.absolute().parent)
+        try:
+            self._lock.acquire(timeout=0.5)  # `is_served` may hold it for an instant
+        except Timeout:
+            raise TrisaFedError(f"another server is using the state folder {self.path}") from None
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def is_served(self) -> bool:
+        try:
+            with self._lock.acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # a read-only copy
+            return False
+
+    def open_upload(self, name: str) -> BinaryIO:
+        return (self.uploads / name).open("rb")
+
+    def remove_uploads(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.uploads / name).unlink(missing_ok=True)
+
+
+def remove_others(folder: Path, pattern: str, keep: Collection[str]) -> None:
+    for path in folder.glob(pattern):
+        if path.name not in keep:
+            path.unlink(missing_ok=True)
+
+
+class Spool:
+    """One upload on its way to the disk. Any thread may call it."""
+
+    def __init__(self, folder: Folder, task: int) -> None:
+        self.name = f"{task}-{secrets.token_hex(4)}"
+        self.size = 0
+        self._path = folder.uploads / self.name
+        self._lock = threading.Lock()
+        self._discarded = False
+
+    def write(self, pieces: Iterable[bytes | memoryview]) -> None:
+        with self._lock:
+            if not self._discarded:
+                with self._path.open("ab") as file:
+                    self.size += sum(map(file.write, pieces))
+
+    def seal(self) -> None:
+        """After this, the file survives a power cut."""
+        sync(self._path)
+        sync(self._path.parent)
+
+    def discard(self) -> None:
+        with self._lock:
+            self._discarded = True
+            self._path.unlink(missing_ok=True)

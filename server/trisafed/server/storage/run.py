@@ -1,0 +1,188 @@
+"""A run on disk: a snapshot, and the journal of facts since."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import Field, TypeAdapter
+
+from trisafed.common.configuration import flatten
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.layout import Array, Layout
+from trisafed.common.settings import Settings
+from trisafed.server.learning.global_model import GlobalModel
+from trisafed.server.rules.facts import (
+    Ended,
+    Fact,
+    Restarted,
+    RoundClosed,
+    Task,
+    TaskDropped,
+    Update,
+)
+from trisafed.server.rules.scores import Score
+from trisafed.server.rules.state import State
+from trisafed.server.storage.database import Database
+from trisafed.server.storage.folder import Folder, remove_others
+from trisafed.server.storage.snapshots import load_tree, save_tree
+
+_FACT: TypeAdapter[Fact] = TypeAdapter(Annotated[Fact, Field(discriminator="kind")])
+_LAYOUT: TypeAdapter[Layout] = TypeAdapter(Layout)
+_STATE = TypeAdapter(State)
+_SCORE = TypeAdapter(Score)
+
+# A snapshot is due when any of these has piled up. They bound the folder, and the time to restart.
+_SNAPSHOT_UPDATES = 32
+_SNAPSHOT_BYTES = 2**28
+_SNAPSHOT_FACTS = 2000
+
+_FREE_TO_CHANGE = (
+    "server.",
+    "stop.",
+    "evaluation.",
+    "limits.",
+    "schedule.min_clients",
+    "schedule.quorum",
+)
+
+
+def require_same_settings(database: Database, settings: Settings) -> None:
+    if database.get("snapshot") is None:
+        return
+    stored = flatten(Settings.model_validate(database.get("settings")).model_dump(mode="json"))
+    differences = [
+        f"{key} was {stored[key]!r} and is now {value!r}"
+        for key, value in flatten(settings.model_dump(mode="json")).items()
+        if value != stored[key] and not key.startswith(_FREE_TO_CHANGE)
+    ]
+    if differences:
+        raise TrisaFedError(
+            f"{settings.server.state} holds a run with other settings: {'; '.join(differences)}."
+            " Give the same settings to resume it, or another --state for a new run"
+        )
+
+
+def stored_layout(database: Database) -> Layout | None:
+    stored = database.get("layout")
+    return None if stored is None else _LAYOUT.validate_python(stored)
+
+
+class Run:
+    def __init__(self, folder: Folder, database: Database, model: GlobalModel) -> None:
+        self.folder, self.database, self.model = folder, database, model
+        self.state = State()
+        self._folded: list[Update] = []  # in the model, but not yet in a snapshot
+        self._facts = 0
+
+    @classmethod
+    def load(cls, folder: Folder, database: Database) -> Self:
+        """Writes nothing. Beside a live server, a file can vanish: FileNotFoundError."""
+        with database.transaction():
+            settings = Settings.model_validate(database.get("settings"))
+            layout, snapshot = stored_layout(database), database.get("snapshot")
+            facts = database.facts()
+        if layout is None:
+            raise TrisaFedError(f"{folder.path} has no model yet: the server awaits its clients")
+        tree = load_tree(folder.models / snapshot["file"])
+        groups = load_tree(folder.models / "constant.safetensors") | tree["weights"]
+        weights = [groups[str(index)].numpy() for index in range(len(layout))]
+        model = GlobalModel(layout, weights, settings)
+        model.averages = {int(index): array.numpy() for index, array in tree["averages"].items()}
+        optimizer = tree["optimizer"]
+        optimizer["state"] = {int(index): state for index, state in optimizer["state"].items()}
+        model.optimizer.load_state_dict(optimizer)
+        run = cls(folder, database, model)
+        run.state = _STATE.validate_python(snapshot["state"])
+        for fact in map(_FACT.validate_json, facts):
+            run.absorb(fact)
+            run.state.apply(fact)
+        return run
+
+    def store(self, facts: Sequence[Fact]) -> None:
+        # No promise rests on a grant, so it need not wait for the disk.
+        durable = not all(isinstance(fact, Task | TaskDropped) for fact in facts)
+        with self.database.transaction(durable):
+            for fact in facts:
+                record = _FACT.dump_json(fact).decode()
+                self.database.append_fact(record)
+                if isinstance(fact, RoundClosed):
+                    self.database.add_round(fact.round, record)
+                elif isinstance(fact, Ended | Restarted):
+                    ended = isinstance(fact, Ended)
+                    self.database.set("ended", _FACT.dump_python(fact) if ended else None)
+
+    def absorb(self, fact: Fact) -> set[int]:
+        """Bring the model in step with a stored fact, before the state. Returns changed groups."""
+        self._facts += 1
+        if not isinstance(fact, RoundClosed):
+            return set()
+        updates = [update for _, update in self.state.buffer]
+        self._folded += updates
+        return self.model.step(fact, updates, self.folder.open_upload)
+
+    def needs_snapshot(self) -> bool:
+        return (
+            len(self._folded) >= _SNAPSHOT_UPDATES
+            or sum(update.bytes for update in self._folded) >= _SNAPSHOT_BYTES
+            or self._facts >= _SNAPSHOT_FACTS
+        )
+
+    def store_first_snapshot(self) -> None:
+        constant = self._select(self.model.weights, constant=True)
+        save_tree(self.folder.models / "constant.safetensors", constant)
+        self.snapshot()
+
+    def snapshot(self) -> None:
+        name = f"snapshot-{self.state.version}-{secrets.token_hex(4)}.safetensors"
+        tree = {
+            "weights": self._select(self.model.weights, constant=False),
+            "averages": self.model.averages,
+            "optimizer": self.model.optimizer.state_dict(),
+        }
+        previous = self.database.get("snapshot")
+        remove_others(self.folder.models, "snapshot-*", {previous["file"]} if previous else ())
+        save_tree(self.folder.models / name, tree)
+        with self.database.transaction():
+            if previous is None:
+                self.database.set("layout", _LAYOUT.dump_python(self.model.layout))
+            self.database.set("snapshot", {"file": name, "state": _STATE.dump_python(self.state)})
+            self.database.clear_facts()
+        remove_others(self.folder.models, "snapshot-*", {name})
+        self.folder.remove_uploads(update.file for update in self._folded)
+        self._folded, self._facts = [], 0
+
+    def remove_leftovers(self) -> None:
+        """Delete what a crash cut short. Only while no upload is arriving."""
+        needed = [*self._folded, *(update for _, update in self.state.buffer)]
+        remove_others(self.folder.uploads, "*", {update.file for update in needed})
+        remove_others(self.folder.models, ".*", ())
+
+    def store_score(self, score: Score, best_weights: Sequence[Array] | None) -> None:
+        name = f"best-{score.round}.safetensors"
+        if best_weights is not None:
+            save_tree(self.folder.models / name, self._select(best_weights, constant=False))
+        with self.database.transaction(durable=best_weights is not None):
+            self.database.add_score(score.source, score.round, _SCORE.dump_json(score).decode())
+            if best_weights is not None:
+                self.database.set("best", _SCORE.dump_python(score))
+        if best_weights is not None:
+            remove_others(self.folder.models, "best-*", {name})
+
+    def best_score(self) -> Score | None:
+        stored = self.database.get("best")
+        return None if stored is None else _SCORE.validate_python(stored)
+
+    def best_weights(self, score: Score) -> list[Array]:
+        groups = load_tree(self.folder.models / f"best-{score.round}.safetensors")
+        return [
+            array if group.role.is_constant else groups[str(index)].numpy()
+            for index, (group, array) in enumerate(
+                zip(self.model.layout, self.model.weights, strict=True)
+            )
+        ]
+
+    def _select(self, weights: Sequence[Array], constant: bool) -> dict[int, Any]:
+        layout = self.model.layout
+        return {
+            i: array for i, array in enumerate(weights) if layout[i].role.is_constant == constant
+        }
