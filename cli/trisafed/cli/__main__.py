@@ -1,0 +1,3 @@
+from trisafed.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""`trisafed demo`: a real federation on one machine."""

@@ -1,0 +1,107 @@
+"""The demo's progress, read from the run's own record."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from trisafed.cli.demo.fleet import Device
+from trisafed.common.text import byte_count
+from trisafed.server.status import read_status
+from trisafed.server.storage.database import Database
+
+_BARS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 60
+_ROUNDS_SHOWN = 5
+
+
+class Progress:
+    def __init__(self, state: Path, devices: Sequence[Device]) -> None:
+        self._state, self._devices = state, devices
+        self.rounds: list[dict[str, Any]] = []
+        self.scores: list[dict[str, Any]] = []
+        self._activated: dict[str, Mapping[str, Any]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.status = read_status(self._state)
+        with closing(Database(self._state)) as database:
+            new = database.rounds(after=len(self.rounds))
+            self.scores += database.scores(
+                "server", self.scores[-1]["round"] if self.scores else -1
+            )
+        self.rounds += new
+        self._activated |= {task["client"]: task for record in new for task in record["activated"]}
+
+    def headline(self) -> str:
+        status = self.status
+        accuracy = f"{status['metrics']['accuracy']:.1%}" if status["metrics"] else "-"
+        return (
+            f"{status['seconds']:.0f} s  round {status['round']}  accuracy {accuracy}"
+            f"  {byte_count(status['bytes_up'])} up  {byte_count(status['bytes_down'])} down"
+        )
+
+    def line(self) -> str:
+        """For output that is not a terminal."""
+        last = self.rounds[-1]
+        chosen = ", ".join(f"{task['client']} ({_why(task)})" for task in last["activated"][:2])
+        staleness = " ".join(str(share["staleness"]) for share in last["shares"])
+        return (
+            f"{self.headline()}  {_scope(last)}  staleness {staleness}  activated {chosen or '-'}"
+        )
+
+    def __rich__(self) -> Group:
+        step = len(self.scores) // _CURVE_WIDTH + 1
+        accuracies = [score["metrics"]["accuracy"] for score in self.scores[::step]]
+        curve = "".join(_BARS[min(int(value * len(_BARS)), len(_BARS) - 1)] for value in accuracies)
+        head = Text(self.headline(), style="bold"), Text(curve, style="green")
+        return Group(*head, "", self._device_table(), "", self._round_table())
+
+    def _device_table(self) -> Table:
+        table = _table("device", "speed", "classes", "examples", "now", "last activated because")
+        clients = {client["name"]: client for client in self.status["clients"]}
+        for device in self._devices:
+            client, task = clients.get(device.name, {}), self._activated.get(device.name)
+            table.add_row(
+                device.name,
+                f"{1 / device.slowdown:.0%}",
+                " ".join(map(str, device.classes)),
+                str(client.get("examples", "-")),
+                client.get("state", "starting"),
+                _why(task) if task else "-",
+                style="cyan" if client.get("state") == "training" else None,
+            )
+        return table
+
+    def _round_table(self) -> Table:
+        table = _table("round", "scope", "uploaded", "device (staleness)")
+        for record in self.rounds[-_ROUNDS_SHOWN:]:
+            shares = record["shares"]
+            table.add_row(
+                str(record["round"]),
+                _scope(record),
+                byte_count(sum(share["bytes"] for share in shares)),
+                "  ".join(
+                    f"{s['client'].removeprefix('device-')} ({s['staleness']})" for s in shares
+                ),
+            )
+        return table
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+
+
+def _why(task: Mapping[str, Any]) -> str:
+    if task["sre"] is None:
+        return "never trained"
+    return f"SRE {task['sre']:.3f}, waited {task['waited']:.1f} s"
+
+
+def _scope(record: Mapping[str, Any]) -> str:
+    full, count = sum(share["deep"] for share in record["shares"]), len(record["shares"])
+    return {0: "shallow", count: "all layers"}.get(full, f"{full} full, {count - full} shallow")

@@ -1,0 +1,252 @@
+"""The commands and their flags. Each imports what it needs, since torch takes seconds to load."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from trisafed.cli import process
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.presets import PRESETS
+
+if TYPE_CHECKING:
+    from trisafed.common.settings import Settings
+
+app = typer.Typer(
+    help="Asynchronous federated learning for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_STATE = Path("trisafed-state")
+_DATA = "sample, fashion-mnist, mnist, cifar10, a file or folder, or pkg.mod:factory."
+
+Preset = Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}.")]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting. Repeatable.")
+]
+Rounds = Annotated[int | None, Option(metavar="N", help="Stop after this many rounds.")]
+State = Annotated[Path, Option(metavar="DIR", help="The server's state folder.")]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def _settings(
+    preset: str | None,
+    config: Path | None,
+    assignments: list[str] | None,
+    flags: Mapping[str, object],
+    defaults: Mapping[str, object] | None = None,
+) -> "Settings":
+    from trisafed.common.configuration import load_settings, parse_assignments
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load_settings(preset, config, parse_assignments(assignments or []) | given, defaults)
+
+
+@app.command()
+def server(
+    model: Annotated[
+        str | None, Option(help="pkg.mod:build, a .safetensors file, or table, image or cnn.")
+    ] = None,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="[default: 127.0.0.1:50051]")
+    ] = None,
+    advertise: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="The address that invites point to.")
+    ] = None,
+    state: Annotated[
+        Path | None, Option(metavar="DIR", help=f"Where the run is kept. [default: {_STATE}]")
+    ] = None,
+    rounds: Rounds = None,
+    min_clients: Annotated[
+        int | None, Option(metavar="N", help="Wait for this many clients before starting.")
+    ] = None,
+    preset: Preset = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    eval_data: Annotated[str | None, Option(help=f"Score the model on {_DATA}")] = None,
+    label: Label = None,
+    insecure: Annotated[bool, Option("--insecure", help="No TLS and no invites.")] = False,
+    keep_serving: Annotated[
+        bool, Option("--keep-serving", help="Stay up after the run, for clients that were away.")
+    ] = False,
+) -> None:
+    """Hold the global model and run rounds. The same --state resumes a run."""
+    flags = {
+        "server.model": model,
+        "server.listen": listen,
+        "server.advertise": advertise,
+        "server.state": state,
+        "server.insecure": insecure or None,
+        "server.keep_serving": keep_serving or None,
+        "stop.rounds": rounds,
+        "schedule.min_clients": min_clients,
+        "evaluation.data": eval_data,
+        "evaluation.label": label,
+    }
+    settings = _settings(preset, config, assignments, flags)
+    process.exit_cleanly_on_sigterm()
+    process.allow_many_connections()
+    from trisafed.server.daemon import serve
+
+    serve(settings)
+
+
+@app.command()
+def client(
+    model: Annotated[str, Option(help="pkg.mod:build, or table, image or cnn.")],
+    data: Annotated[str, Option(help=_DATA)],
+    invite: Annotated[Path | None, Option(metavar="FILE", help="From `trisafed invite`.")] = None,
+    label: Label = None,
+    hold_out: Annotated[
+        float, Option(min=0, max=0.9, help="The share of the data that scores the model.")
+    ] = 0.1,
+    save: Annotated[
+        Path | None, Option(metavar="OUT.safetensors", help="Keep the final model here.")
+    ] = None,
+    device: Annotated[str, Option(help="Where to train, such as cuda.")] = "cpu",
+    state: Annotated[
+        Path | None, Option(metavar="DIR", help="Where this device remembers things.")
+    ] = None,
+    give_up_after: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="How long the server may be out of reach.")
+    ] = 86400,
+    insecure: Annotated[bool, Option("--insecure", help="No TLS and no invite.")] = False,
+    server: Annotated[str | None, Option(metavar="HOST:PORT", help="With --insecure.")] = None,
+    name: Annotated[str | None, Option(help="With --insecure.")] = None,
+) -> None:
+    """Train on this device's data until the run is over."""
+    target = server if insecure else invite
+    if not target or (invite and server) or (insecure and not name):
+        raise TrisaFedError("give --invite FILE, or else --insecure --server HOST:PORT --name NAME")
+    process.exit_cleanly_on_sigterm()
+    from trisafed.client.site import run_site
+    from trisafed.common.data.sources import open_source
+
+    run_site(
+        target,
+        model,
+        open_source(data, label=label),
+        held_share=hold_out,
+        device=device,
+        save=save,
+        insecure=insecure,
+        name=name,
+        state=state,
+        give_up_after=give_up_after,
+    )
+
+
+@app.command()
+def invite(
+    name: str,
+    state: State = _STATE,
+    out: Annotated[Path | None, Option(metavar="FILE", help="[default: NAME.invite]")] = None,
+    devices: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=10**6, help="Enrol a fleet, as NAME-1 to NAME-N."),
+    ] = None,
+) -> None:
+    """Write the file that lets a device in."""
+    from trisafed.server.network.access import Access
+
+    out = out or Path(f"{name}.invite")
+    with closing(Access(state)) as access:
+        address = access.invite(name, out, devices).address
+    print(f"Wrote {out}, which points to {address}. It holds a secret: send it privately.")
+
+
+@app.command()
+def revoke(name: str, state: State = _STATE) -> None:
+    """Shut a device or a whole fleet out, at once."""
+    from trisafed.server.network.access import Access
+
+    with closing(Access(state)) as access:
+        print(f"Revoked {', '.join(access.revoke(name))}.")
+
+
+@app.command()
+def status(state: State = _STATE, as_json: AsJson = False) -> None:
+    """Show a run's round, scores and clients, and what it is waiting for."""
+    from trisafed.cli.status import render_status
+    from trisafed.server.status import read_status
+
+    found = read_status(state)
+    print(json.dumps(found) if as_json else render_status(found))
+
+
+@app.command()
+def export(
+    state: Annotated[Path, Argument(metavar="DIR")],
+    out: Annotated[Path, Argument(metavar="OUT.safetensors")],
+    best: Annotated[bool, Option("--best", help="The model with the best score.")] = False,
+    last: Annotated[
+        bool, Option("--last", help="The last, even if a score stopped the run.")
+    ] = False,
+) -> None:
+    """Write the model to deploy, from a live, finished or killed run."""
+    if best and last:
+        raise TrisaFedError("give --best or --last, not both")
+    from trisafed.server.export import export
+
+    round_number = export(state, out, "best" if best else "last" if last else "final")
+    print(f"Wrote the model of round {round_number} to {out}.")
+
+
+@app.command()
+def predict(
+    weights: Annotated[Path, Argument(metavar="MODEL.safetensors")],
+    data: Annotated[Path, Argument(help="A table or an image folder. It needs no labels.")],
+    model: Annotated[str | None, Option(help="pkg.mod:build, if the run used one.")] = None,
+) -> None:
+    """Apply an exported model to new rows or images, and print CSV."""
+    from trisafed.cli.predict import print_predictions
+
+    print_predictions(weights, data, model)
+
+
+@app.command()
+def demo(
+    clients: Annotated[int, Option(metavar="N", min=1, max=100)] = 8,
+    data: Annotated[str, Option(help=f"Labelled images: {_DATA}")] = "sample",
+    seconds: Annotated[
+        float | None,
+        Option(metavar="N", help="How long to train. [default: 30, or 240 on much data]"),
+    ] = None,
+    rounds: Rounds = None,
+    preset: Preset = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    state: Annotated[
+        Path | None, Option(metavar="DIR", help="[default: a new folder in trisafed-demo]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a real federation on this machine: a server and client processes."""
+    flags = {"stop.rounds": rounds, "stop.seconds": seconds}
+    # Fewer slots than clients, or there would be nothing to select.
+    defaults = {"schedule.min_clients": clients, "schedule.concurrency": max(2, clients * 3 // 4)}
+    settings = _settings(preset, config, assignments, flags, defaults)
+    process.exit_cleanly_on_sigterm()
+    from trisafed.cli.demo.run import run_demo
+
+    summary = run_demo(settings, clients, data, state, as_json)
+    if as_json:
+        print(json.dumps(summary))
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
+    process.log_to(logging.StreamHandler())
+    with process.without_tracebacks():
+        app(prog_name="trisafed")

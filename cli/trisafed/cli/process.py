@@ -1,0 +1,39 @@
+"""How a command's process logs, fails and stops."""
+
+import logging
+import signal
+import sqlite3
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from trisafed.common.errors import TrisaFedError
+
+
+def log_to(handler: logging.Handler) -> None:
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("trisafed")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+@contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """A mistake of the user's, or trouble with a file, ends the process with one message."""
+    try:
+        yield
+    except (TrisaFedError, OSError, sqlite3.DatabaseError) as error:
+        sys.exit(f"error: {error}")
+
+
+def exit_cleanly_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+
+def allow_many_connections() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS reports a limit that it does not grant
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

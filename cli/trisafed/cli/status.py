@@ -1,0 +1,43 @@
+"""`trisafed status`, for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trisafed.common.text import byte_count, metric_list
+
+_COLUMNS = ("name", "state", "examples", "sre", "updates", "discarded", "last_round", "error")
+
+
+def render_status(status: Mapping[str, Any]) -> str:
+    if status["ended"]:
+        state = f"over: {status['ended']}"
+    elif status["running"]:
+        state = f"running, waiting for {status['awaiting']}"
+    else:
+        state = "stopped; start the server on this folder to resume"
+    facts = [
+        ("run", state),
+        ("round", f"{status['round']}, after {status['seconds']:.0f} s"),
+        (
+            "traffic",
+            f"{byte_count(status['bytes_up'])} up, {byte_count(status['bytes_down'])} down",
+        ),
+    ]
+    for title, score in {**status["scores"], "best": status["best"]}.items():
+        if score:
+            name = "best" if title == "best" else f"score on {title}"
+            facts.append((name, f"{metric_list(score['metrics'])} (round {score['round']})"))
+    if status["training_metrics"]:
+        facts.append(("training", metric_list(status["training_metrics"])))
+    header = tuple(column.replace("_", " ") for column in _COLUMNS)
+    rows = [tuple(_cell(client[column]) for column in _COLUMNS) for client in status["clients"]]
+    return _align([*facts]) + "\n\n" + (_align([header, *rows]) if rows else "no clients yet")
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _align(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

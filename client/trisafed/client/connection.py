@@ -1,0 +1,193 @@
+"""The channel to the server, and calls that outlast its absences."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+from filelock import FileLock
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
+
+from trisafed.client.memory import claim_device_secret
+from trisafed.common.errors import NameTaken, Refused, TrisaFedError, Unauthorized
+from trisafed.common.invite import Invite
+from trisafed.common.protocol import (
+    DEVICE_HEADER,
+    NAME_HEADER,
+    SERVICE,
+    channel_options,
+    check_name,
+)
+from trisafed.common.settings import check_address
+
+log = logging.getLogger("trisafed")
+
+T = TypeVar("T")
+
+_FINAL: dict[grpc.StatusCode, type[TrisaFedError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: Refused,
+    grpc.StatusCode.UNAUTHENTICATED: Unauthorized,
+    grpc.StatusCode.ALREADY_EXISTS: NameTaken,
+    grpc.StatusCode.UNIMPLEMENTED: TrisaFedError,
+}
+_REMINDER_SECONDS = 60
+GIVE_UP_SECONDS = 86400.0
+
+
+class Closed(Exception):
+    """The connection was closed from this side."""
+
+
+class Connection:
+    def __init__(
+        self,
+        server: str | Path,
+        insecure: bool,
+        name: str | None,
+        state: Path,
+        give_up_after: float,
+    ) -> None:
+        self._give_up_after = give_up_after
+        self._invite: Invite | None = None
+        self._device_lock: FileLock | None = None
+        self._state = state
+        if insecure:
+            if not name:
+                raise TrisaFedError("without an invite, a client needs a name")
+            self.address, self._name = _checked_address(str(server)), check_name(name)
+        else:
+            self._invite = _read_invite(Path(server), name)
+            self.address = self._invite.address
+
+    def open(self) -> None:
+        options: list[tuple[str, Any]] = [
+            *channel_options(ping_seconds=15, answer_seconds=30),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 2000),
+            ("grpc.enable_retries", 0),  # ours suffice, and gRPC's would buffer each upload
+            ("grpc.use_local_subchannel_pool", 1),  # clients in one process do not share a socket
+        ]
+        host = self.address.rpartition(":")[0]
+        if host in ("localhost", "[::1]") or host.startswith("127."):
+            options.append(("grpc.enable_http_proxy", 0))
+        self._closed = threading.Event()
+        self._headers: list[tuple[str, str | bytes]]
+        if (invite := self._invite) is None:
+            self._headers = [(NAME_HEADER, self._name.encode())]
+            self._channel = grpc.insecure_channel(self.address, options)
+            return
+        self._headers = [("authorization", f"Bearer {invite.secret}")]
+        if invite.fleet:
+            secret, self._device_lock = claim_device_secret(self._state, invite.secret)
+            self._headers.append((DEVICE_HEADER, secret))
+        if invite.server_name:
+            options.append(("grpc.ssl_target_name_override", invite.server_name))
+        trusted = grpc.ssl_channel_credentials(
+            invite.authority.encode() if invite.authority else None
+        )
+        self._channel = grpc.secure_channel(self.address, trusted, options)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._channel.close()
+        if self._device_lock:
+            self._device_lock.release()
+
+    def activate(self, requests: Iterator[bytes]) -> Iterator[bytes]:
+        return self._call(self._channel.stream_stream, "Activate", requests)  # type: ignore[no-any-return]
+
+    def pull(self, request: bytes) -> Iterator[bytes]:
+        return self._call(self._channel.unary_stream, "PullModel", request)  # type: ignore[no-any-return]
+
+    def push(self, chunks: Iterator[bytes]) -> bytes:
+        return self._call(self._channel.stream_unary, "PushUpdate", chunks)  # type: ignore[no-any-return]
+
+    def agree(self, request: bytes) -> bytes:
+        return self._call(self._channel.unary_unary, "AgreeOnData", request)  # type: ignore[no-any-return]
+
+    def _call(self, kind: Callable[[str], Any], method: str, request: object) -> Any:
+        try:
+            return kind(f"/{SERVICE}/{method}")(request, metadata=self._headers)
+        except ValueError as error:  # how gRPC says that the channel is closed
+            raise Closed from error
+
+    def persist(self, attempt: Callable[[], T]) -> T:
+        """Try until it works, the server refuses, or it has been unreachable for too long."""
+        unreachable_since = last_said = None
+        said = ""
+
+        def after_failure(state: RetryCallState) -> None:
+            nonlocal unreachable_since, last_said, said
+            error = state.outcome.exception() if state.outcome else None
+            assert isinstance(error, grpc.RpcError)
+            now, trouble = time.monotonic(), self._diagnose(error)
+            if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+                unreachable_since = None
+            elif now - (unreachable_since := unreachable_since or now) >= self._give_up_after:
+                raise TrisaFedError(f"gave up after {self._give_up_after:g} s: {trouble}")
+            if trouble != said or now - (last_said or 0) >= _REMINDER_SECONDS:
+                log.warning("%s; trying again", trouble)
+                said, last_said = trouble, now
+
+        closed = self._closed
+
+        def sleep(seconds: float) -> None:
+            if closed.wait(seconds):
+                raise Closed
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(grpc.RpcError),
+            wait=wait_random_exponential(multiplier=0.1, max=2),
+            before_sleep=after_failure,
+            sleep=sleep,
+        )
+        return retrying(attempt)
+
+    def _diagnose(self, error: grpc.RpcError) -> str:
+        """Raises if trying again cannot help."""
+        if self._closed.is_set():
+            raise Closed
+        details = "".join(filter(str.isprintable, error.details() or ""))
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            details = f"{self.address} is not a TrisaFed server of this version"
+        if error.code() in _FINAL:
+            raise _FINAL[error.code()](details) from None
+        if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+            if "larger than max" in details:
+                raise Refused(f"a message is over the limit of 4 MiB ({details})") from None
+            return details
+        if "CERTIFICATE_VERIFY_FAILED" in details or "verification check failed" in details.lower():
+            raise Unauthorized(
+                f"the server at {self.address} is not the one that made this invite:"
+                " its certificate does not verify"
+            ) from None
+        if "WRONG_VERSION_NUMBER" in details:
+            raise Unauthorized(f"the server at {self.address} has no TLS, so it takes no invites")
+        if "Connection refused" in details:
+            return f"cannot reach the server at {self.address} (connection refused)"
+        hint = "" if self._invite else "; unless it runs with --insecure, an invite is needed"
+        return (
+            f"cannot reach the server at {self.address} ({details.rpartition('error: ')[2]}{hint})"
+        )
+
+
+def _checked_address(address: str) -> str:
+    try:
+        return check_address(address)
+    except ValueError as error:
+        raise TrisaFedError(str(error)) from None
+
+
+def _read_invite(path: Path, name: str | None) -> Invite:
+    if not path.exists() and str(path).rpartition(":")[2].isdecimal():
+        raise TrisaFedError(
+            f"'{path}' is an address, not an invite file. To join without an invite, give"
+            " insecure=True and a name"
+        )
+    invite = Invite.load(path)
+    if name not in (None, invite.name):
+        raise Unauthorized(f"{path} is the invite of '{invite.name}', not of '{name}'")
+    return invite

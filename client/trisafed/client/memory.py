@@ -1,0 +1,96 @@
+"""What a device keeps on its own disk between restarts."""
+
+import hashlib
+import itertools
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from trisafed.client.statistics import Census
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.files import write_private
+from trisafed.common.model_file import load_model_file, save_model_file
+
+log = logging.getLogger("trisafed")
+
+_CENSUS = TypeAdapter(Census)
+
+
+def default_folder() -> Path:
+    return platformdirs.user_state_path("trisafed")
+
+
+def _subfolder(root: Path, kind: str, key: str) -> Path:
+    return root / kind / hashlib.sha256(key.encode()).hexdigest()[:24]
+
+
+def claim_device_secret(root: Path, invite_secret: str) -> tuple[str, FileLock]:
+    """This device's identity under a fleet invite, held for as long as the lock is.
+
+    Processes that share the folder, such as the replicas of a container, each take the first
+    identity that is free, so restarts use up no more seats.
+    """
+    folder = _subfolder(root, "devices", invite_secret)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            lock = FileLock(folder / f"{number}.lock", thread_local=False)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                continue
+            path = folder / f"{number}.secret"
+            if not path.exists():
+                write_private(path, secrets.token_urlsafe(32))
+            break
+        return path.read_text(), lock
+    except OSError as error:
+        raise TrisaFedError(f"a fleet invite needs a state folder to write to: {error}") from error
+
+
+class Memory:
+    """One client's memory of one run. Training can go on without it, so failures only warn."""
+
+    def __init__(self, root: Path, run: str, name: str) -> None:
+        self._folder = _subfolder(root, "runs", f"{run} {name}")
+        self._census = self._folder / "trained-on.json"
+        self._layers = self._folder / "local-layers.safetensors"
+        self._warned = False
+        self.trained_on: Census | None = None
+        with self._best_effort():
+            if self._census.exists():
+                self.trained_on = _CENSUS.validate_json(self._census.read_bytes())
+
+    def local_layers(self) -> dict[str, Tensor]:
+        with self._best_effort():
+            if self._layers.exists():
+                return load_model_file(self._layers)[0]
+        return {}
+
+    def remember(self, census: Census, local_layers: dict[str, Tensor]) -> None:
+        changed, self.trained_on = census != self.trained_on, census
+        with self._best_effort():
+            if changed or local_layers:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if changed:
+                write_private(self._census, _CENSUS.dump_json(census).decode())
+            if local_layers:
+                save_model_file(self._layers, local_layers, {})
+
+    @contextmanager
+    def _best_effort(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, TrisaFedError) as error:
+            if not self._warned:
+                log.warning(
+                    "cannot use %s, so a restart will start afresh: %s", self._folder, error
+                )
+            self._warned = True

@@ -1,0 +1,160 @@
+"""The device's copy of the global model: downloads go in, and updates are measured from it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trisafed.common.codecs import codec_named, decode_piece
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.framing import frame, unframe
+from trisafed.common.layout import Array, Layout, Role, plain_name
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.tensors import (
+    frozen_stamp,
+    read_group,
+    read_pieces,
+    shaped_view,
+    tensors_by_group,
+    write_group,
+)
+
+_NARROW = ("float16", "bfloat16", "complex32", "float8")
+
+
+class Replica:
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self._model, self._layout = model, layout
+        self.version = 0
+        self._holds_final = False
+        self._lock = threading.Lock()  # the final model arrives on another thread
+        self._rng = np.random.default_rng()
+        self._arrays: dict[int, Array] = {}  # frozen groups only until they are loaded
+        self._anchors: dict[int, tuple[str, list[bytes]]] = {}
+        self._stamps: dict[tuple[int, bool], bytes] = {}  # by group, and whether of its anchor
+        for index, (group, tensors) in enumerate(zip(layout, self._tensors(), strict=True)):
+            if group.role is Role.FROZEN:
+                pieces = (values for _, values in read_pieces(group, tensors))
+                self._stamps[index, False] = frozen_stamp(index, pieces)
+
+    def _tensors(self) -> list[list[Tensor]]:
+        # Looked up each time, since modules replace their buffers and users move models.
+        return tensors_by_group(self._layout, self._model.state_dict(keep_vars=True))
+
+    def fetch(
+        self, pull: Callable[[bytes], Iterator[bytes]], exact_round: int | None, final: bool
+    ) -> None:
+        """Download what is new. The model is untouched, so a broken download harms nothing."""
+        with self._lock:
+            if self._holds_final:
+                return
+            request = pb.PullRequest(exact_round=exact_round, held=self._stamps.values())
+            replies = pull(request.SerializeToString())
+            chunk, first = unframe(next(replies), pb.ModelChunk)
+            later = (piece for data in replies for piece in unframe(data, pb.ModelChunk)[1])
+            pieces = chain(first, later)
+            for part in chunk.header.parts:
+                key = part.group, part.meaning == pb.Part.ANCHOR
+                self._stamps.pop(key, None)
+                self._receive(part, pieces)
+                self._stamps[key] = part.stamp
+            next(pieces, None)  # reading to the end spares the server a cancellation
+            self.version, self._holds_final = chunk.header.version, final
+
+    def _receive(self, part: pb.Part, pieces: Iterator[bytes | memoryview]) -> None:
+        index, group = part.group, self._layout[part.group]
+        if part.meaning == pb.Part.ANCHOR:
+            self._anchors[index] = part.codec, [bytes(next(pieces)) for _ in group.pieces()]
+            return
+        if index not in self._arrays:
+            self._arrays[index] = group.zeros()
+        for number, piece in enumerate(group.pieces()):
+            values = decode_piece(part.codec, next(pieces), piece, group.dtype)
+            if part.meaning == pb.Part.OFFSET:
+                codec, anchors = self._anchors[index]
+                anchor = decode_piece(codec, anchors[number], piece, group.dtype)
+                np.add(anchor, values, out=self._arrays[index][piece])
+            else:
+                self._arrays[index][piece] = values
+
+    def load(self) -> None:
+        """Put the downloaded weights in the model, undoing whatever training has done to it."""
+        with self._lock:
+            tensors = self._tensors()
+            for index, array in list(self._arrays.items()):
+                group = self._layout[index]
+                write_group(group, array, tensors[index])
+                if group.role is Role.FROZEN:
+                    del self._arrays[index]
+                elif any(slot.tensor.dtype.startswith(_NARROW) for slot in group.slots):
+                    # Changes count from what the model holds, or its rounding would be one.
+                    self._arrays[index] = read_group(group, tensors[index])
+
+    def parts(self, task: pb.Task) -> list[pb.Part]:
+        """What an update for this task carries."""
+        parts = []
+        for index, (group, tensors) in enumerate(zip(self._layout, self._tensors(), strict=True)):
+            if index in task.groups:
+                parts.append(
+                    pb.Part(group=index, codec=task.codec if group.roundable else "lossless")
+                )
+            elif group.role is Role.FROZEN:
+                for slot, tensor in zip(group.slots, tensors, strict=True):
+                    if tensor.requires_grad:
+                        raise TrisaFedError(
+                            f"'{slot.tensor.name}' is frozen in this run, so training it has no"
+                            " effect; it must need gradients in the server's model from the start"
+                        )
+            elif group.role in (Role.STATISTIC, Role.COUNTER) and self._has_changed(index, tensors):
+                parts.append(pb.Part(group=index, codec="lossless"))
+        return parts
+
+    def _has_changed(self, index: int, tensors: Sequence[Tensor]) -> bool:
+        return any(
+            not np.array_equal(values.view(np.uint8), self._arrays[index][piece].view(np.uint8))
+            for piece, values in read_pieces(self._layout[index], tensors)
+        )
+
+    def encode(self, parts: Sequence[pb.Part], send_values: bool) -> Iterator[bytes]:
+        """The update's pieces, framed. No more than one is in memory at a time."""
+        tensors = self._tensors()
+        for part in parts:
+            group = self._layout[part.group]
+            for piece, values in read_pieces(group, tensors[part.group]):
+                if group.role is Role.TRAINED and not send_values:
+                    with np.errstate(all="ignore"):  # the server names what is not finite
+                        values -= self._arrays[part.group][piece]
+                yield frame(codec_named(part.codec).encode(values, self._rng))
+
+    def pulled(self) -> list[tuple[Tensor, Tensor]]:
+        """Each trained parameter, beside its global value on the same device."""
+        return [
+            (tensor, shaped_view(self._arrays[index], slot).to(tensor.device, tensor.dtype))
+            for index, (group, tensors) in enumerate(
+                zip(self._layout, self._tensors(), strict=True)
+            )
+            if group.role is Role.TRAINED
+            for slot, tensor in zip(group.slots, tensors, strict=True)
+        ]
+
+    def _local(self) -> dict[str, Tensor]:
+        if all(group.role is not Role.LOCAL for group in self._layout):
+            return {}
+        return {
+            plain_name(slot.tensor.name): tensor
+            for group, tensors in zip(self._layout, self._tensors(), strict=True)
+            if group.role is Role.LOCAL
+            for slot, tensor in zip(group.slots, tensors, strict=True)
+        }
+
+    def local_layers(self) -> dict[str, Tensor]:
+        return {name: t.detach().cpu().contiguous() for name, t in self._local().items()}
+
+    @torch.no_grad()
+    def restore_local_layers(self, saved: dict[str, Tensor]) -> None:
+        for name, tensor in self._local().items():
+            if name in saved and saved[name].shape == tensor.shape:
+                tensor.copy_(saved[name])

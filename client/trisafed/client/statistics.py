@@ -1,0 +1,89 @@
+"""What a device knows about its labels, and the few numbers that it tells of them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from trisafed.common.layout import Array
+
+_MOST_CLASSES_AS_FLOATS = 20
+
+
+@dataclass(frozen=True)
+class Census:
+    examples: int | None = None
+    counts: dict[str, int] | None = None  # None without categories, as in regression
+
+    @classmethod
+    def of(cls, labels: Iterable[Any]) -> Self:
+        """`labels` has an entry for each example: a class, several of them, or an amount."""
+        if isinstance(labels, torch.Tensor):
+            labels = labels.detach().cpu()
+            labels = (labels.double() if labels.is_floating_point() else labels).numpy()
+        if not isinstance(labels, np.ndarray):
+            rows = [row.tolist() if hasattr(row, "tolist") else row for row in labels]
+            if not all(isinstance(row, int | float) for row in rows):
+                return cls._of_rows(rows)
+            labels = np.array(rows)
+        if labels.dtype.kind not in "biuf":
+            return cls._of_rows(labels.tolist())
+        return cls(len(labels), _count_numbers(labels))
+
+    @classmethod
+    def _of_rows(cls, rows: list[Any]) -> Self:
+        several = (list, tuple, set)
+        if all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows):
+            table = np.array(rows)
+            if table.dtype.kind in "biuf":
+                return cls(len(rows), _count_numbers(table))
+        flat = (label for row in rows for label in (row if isinstance(row, several) else [row]))
+        return cls(len(rows), dict(Counter(map(str, flat))) or None)
+
+    @property
+    def entropy(self) -> float | None:
+        """IE, in bits."""
+        if not self.counts:
+            return None
+        total = sum(self.counts.values())
+        return sum(count / total * math.log2(total / count) for count in self.counts.values())
+
+    def sre(self, trained_on: "Census | None", form: str) -> float | None:
+        """How far the data has moved since it was last trained on. None if it never was."""
+        if trained_on is None:
+            return None
+        if not (self.counts and trained_on.counts):
+            if not (self.examples and trained_on.examples):
+                return 0
+            return abs(self.examples - trained_on.examples) / max(
+                self.examples, trained_on.examples
+            )
+        labels = [*(self.counts | trained_on.counts)]
+        smoothing = 0 if form == "paper" else 1
+        p, q = (_shares(counts, labels, smoothing) for counts in (self.counts, trained_on.counts))
+        if form == "paper":
+            # The paper's form is never far below zero, and the order there means nothing.
+            return max(0, float(np.sum(p * np.log2((p + 1) / (q + 1)))))
+        return float(np.sum((p - q) * np.log2(p / q)) / 2)
+
+
+def _shares(counts: dict[str, int], labels: list[str], smoothing: int) -> Array:
+    smoothed = np.array([counts.get(label, 0) + smoothing for label in labels], np.float64)
+    shares: Array = smoothed / smoothed.sum()
+    return shares
+
+
+def _count_numbers(labels: Array) -> dict[str, int] | None:
+    values, counts = np.unique(labels, return_counts=True)
+    if labels.dtype.kind == "f":
+        whole = np.isfinite(values).all() and (values == values.round()).all()
+        if not whole or len(values) > _MOST_CLASSES_AS_FLOATS:
+            return None
+    if labels.ndim == 2 and labels.shape[1] > 1 and set(values.tolist()) <= {0, 1}:
+        values, counts = np.arange(labels.shape[1]), np.count_nonzero(labels, axis=0)  # one-hot
+    pairs = zip(values.tolist(), counts.tolist(), strict=True)
+    return {str(int(value)): count for value, count in pairs if count} or None

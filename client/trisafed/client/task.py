@@ -1,0 +1,115 @@
+"""One turn of the training loop."""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import SupportsFloat, SupportsIndex
+
+import torch
+from torch import Tensor
+
+from trisafed.client.replica import Replica
+from trisafed.client.statistics import Census
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.proto import federation_pb2 as pb
+
+
+def plain_metrics(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
+    try:
+        return {
+            str(key): float(value.detach() if isinstance(value, Tensor) else value)
+            for key, value in (metrics or {}).items()
+        }
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise TrisaFedError(f"metrics must be a dict of single numbers: {error}") from error
+
+
+def plain_count(examples: SupportsIndex) -> int:
+    try:
+        count = operator.index(examples)
+    except TypeError:
+        count = -1
+    if not 0 <= count < 2**63:
+        raise TrisaFedError(f"the example count must be a whole number from 0, not {examples!r}")
+    return count
+
+
+class Task:
+    """The model holds the global weights. Train it, then call `submit`, or else `skip`."""
+
+    def __init__(
+        self,
+        message: pb.Task,
+        replica: Replica,
+        census: Census,
+        submit: Callable[[int, dict[str, float]], bool],
+        skip: Callable[[], None],
+    ) -> None:
+        self.id: int = message.id
+        self.round: int = replica.version + 1
+        self.epochs: int = message.training.epochs
+        self.batch_size: int = message.training.batch_size
+        self.lr: float = message.training.lr
+        self.answered = False
+        self._training, self._replica, self._census = message.training, replica, census
+        self._submit, self._skip = submit, skip
+        self._used_proximal = False
+        self._priors: dict[int, Tensor] = {}
+
+    def submit(
+        self, examples: SupportsIndex, metrics: Mapping[str, SupportsFloat] | None = None
+    ) -> bool:
+        """Send the model's change. True means that the server has stored it, and will count it."""
+        count, numbers = plain_count(examples), plain_metrics(metrics)
+        if not count:
+            self.skip()
+            return False
+        if self._training.proximal and not self._used_proximal:
+            raise TrisaFedError("this run uses FedProx: add task.proximal() to the loss")
+        self._answer()
+        return self._submit(count, numbers)
+
+    def skip(self) -> None:
+        """Decline. The server asks again later."""
+        self._answer()
+        self._skip()
+
+    def proximal(self) -> Tensor:
+        """FedProx's term μ/2·‖w − global w‖², to add to the loss. It is 0 if the run has none."""
+        self._used_proximal = True
+        if not self._training.proximal:
+            return torch.zeros(())
+        distances = [(own - pulled).abs().square().sum() for own, pulled in self._pulled]
+        return self._training.proximal / 2 * sum(distances[1:], distances[0])
+
+    def with_prior(self, logits: Tensor) -> Tensor:
+        """The logits plus the log of each class's share of the local labels, for the loss.
+
+        The model then need not unlearn the classes that this device lacks. Classes lie along
+        dimension 1. The logits stay as they are without `labels`, or if the run has no label prior.
+        """
+        if not (self._training.label_prior and self._census.counts):
+            return logits
+        classes = logits.shape[1] if logits.dim() > 1 else 1
+        if classes not in self._priors:
+            self._priors[classes] = _log_prior(self._census.counts, classes).to(logits)
+        return logits + self._priors[classes].view(-1, *[1] * (logits.dim() - 2))
+
+    @cached_property
+    def _pulled(self) -> list[tuple[Tensor, Tensor]]:
+        return self._replica.pulled()
+
+    def _answer(self) -> None:
+        if self.answered:
+            raise TrisaFedError("this task has already been submitted or skipped")
+        self.answered = True
+
+
+def _log_prior(counts: Mapping[str, int], outputs: int) -> Tensor:
+    numbers = [str(number) for number in range(max(outputs, 2))]
+    for label in counts.keys() - numbers:
+        raise TrisaFedError(
+            f"the label prior needs labels that number the model's {outputs} outputs, not {label!r}"
+        )
+    logs = torch.tensor([counts.get(number, 0) + 1.0 for number in numbers]).log()
+    return logs[1:] - logs[:1] if outputs == 1 else logs.log_softmax(0)

@@ -1,0 +1,178 @@
+"""One stay in a federation, from joining to the final model."""
+
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from torch import nn
+
+from trisafed.client.connection import Closed, Connection
+from trisafed.client.link import Link
+from trisafed.client.memory import Memory
+from trisafed.client.replica import Replica
+from trisafed.client.statistics import Census
+from trisafed.client.task import Task, plain_count, plain_metrics
+from trisafed.common.errors import Refused, TrisaFedError
+from trisafed.common.framing import chunks
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.protocol import layout_from_proto
+from trisafed.common.supervised import Evaluate
+from trisafed.common.tensors import describe
+
+log = logging.getLogger("trisafed")
+
+_CENSUS_SECONDS = 0.5
+_CENSUS_REST = 20  # counting labels takes at most a twentieth of the waiting time
+
+
+class Visit:
+    def __init__(
+        self,
+        connection: Connection,
+        model: nn.Module,
+        take_census: Callable[[], Census],
+        evaluate: Evaluate | None,
+        state: Path,
+    ) -> None:
+        self._connection, self._model, self._state = connection, model, state
+        self._take_census, self._evaluate = take_census, evaluate
+        self._reported: pb.Report | None = None
+        self._census_rest = _CENSUS_SECONDS
+        self.link = Link(
+            connection, describe(model), evaluate is not None, partial(self._fetch, final=True)
+        )
+
+    def join(self) -> str:
+        """Returns the name that the server knows this client by."""
+        welcome = self._take(timeout=None).welcome
+        self._sre_form = welcome.sre_form
+        self._replica = Replica(self._model, layout_from_proto(welcome.groups))
+        self._memory = Memory(self._state, welcome.run, welcome.name)
+        self._replica.restore_local_layers(self._memory.local_layers())
+        self._refresh_report()
+        return welcome.name
+
+    def tasks(self) -> Iterator[Task]:
+        try:
+            while not (message := self._wait()).HasField("finish"):
+                if self.link.finished.is_set():
+                    continue
+                if message.HasField("task"):
+                    yield from self._run(message.task)
+                else:
+                    with suppress(Refused):  # the server has stopped waiting for this score
+                        self._fetch(message.evaluate.round)
+                        self._score(message.evaluate.round)
+        except Closed:
+            raise self.link.failure or TrisaFedError("the connection was closed") from None
+        self._score(message.finish.round)
+        log.info("the run is over: %s", message.finish.reason)
+
+    def _take(self, timeout: float | None) -> pb.ServerMessage:
+        message = self.link.inbox.get(timeout=timeout)
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def _wait(self) -> pb.ServerMessage:
+        while True:
+            try:
+                return self._take(self._census_rest)
+            except queue.Empty:
+                self._refresh_report()
+
+    def _report(self, trained_on: Census | None) -> pb.Report:
+        started = time.monotonic()
+        census = self._take_census()
+        self._census_rest = max(_CENSUS_SECONDS, _CENSUS_REST * (time.monotonic() - started))
+        return pb.Report(examples=census.examples, sre=census.sre(trained_on, self._sre_form))
+
+    def _refresh_report(self) -> None:
+        if (report := self._report(self._memory.trained_on)) != self._reported:
+            self._reported = report
+            self.link.send(pb.ClientMessage(report=report))
+            if report.HasField("examples") and not report.examples:
+                log.warning("this client has no examples, and waits until it has some")
+
+    def _fetch(self, exact_round: int | None, final: bool = False) -> None:
+        self._connection.persist(
+            partial(self._replica.fetch, self._connection.pull, exact_round, final)
+        )
+
+    def _run(self, message: pb.Task) -> Iterator[Task]:
+        self._fetch(None)
+        self._replica.load()
+        if self.link.finished.is_set():
+            return
+        census = self._take_census()
+        skip = partial(self.link.send, pb.ClientMessage(skip=pb.Skip(task=message.id)))
+        task = Task(message, self._replica, census, partial(self._push, message, census), skip)
+        try:
+            yield task
+        except GeneratorExit:
+            if not task.answered:
+                task.skip()
+            raise
+        if not task.answered:
+            task.skip()
+            raise TrisaFedError(
+                "the loop went on to the next task without task.submit(examples=...) or task.skip()"
+            )
+
+    def _push(
+        self, task: pb.Task, census: Census, examples: int, metrics: dict[str, float]
+    ) -> bool:
+        trained_on = census if census.examples else Census(examples)
+        header = pb.UpdateChunk.Header(
+            task=task.id,
+            version=self._replica.version,
+            examples=examples,
+            entropy=census.entropy,
+            labels=len(census.counts) if census.counts else None,
+            metrics=metrics,
+            parts=self._replica.parts(task),
+            report=self._report(trained_on),
+        )
+
+        def attempt() -> bytes:
+            if self.link.finished.is_set():
+                raise Refused("the run is over")
+            first = pb.UpdateChunk(header=header).SerializeToString()
+            pieces = self._replica.encode(header.parts, task.send_values)
+            return self._connection.push(chunks(chain([first], pieces)))
+
+        try:
+            receipt = pb.Receipt.FromString(self._connection.persist(attempt))
+        except Closed:
+            raise self.link.failure or TrisaFedError("the loop over tasks has ended") from None
+        except Refused as refusal:
+            level = logging.INFO if self.link.finished.is_set() else logging.WARNING
+            log.log(level, "the update was not counted: %s", refusal)
+            self.link.send(pb.ClientMessage(skip=pb.Skip(task=task.id)))
+            return False
+        log.info("the update of %d examples counts in round %d", examples, receipt.round)
+        self._reported = header.report
+        self.link.note_report(header.report)
+        self._memory.remember(trained_on, self._replica.local_layers())
+        return True
+
+    def _score(self, round_number: int) -> None:
+        """Load the exact model that was fetched, and score it if this client does so."""
+        self._replica.load()
+        if self._evaluate is None:
+            return
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        result = self._evaluate(self._model)
+        for module, training in modes:  # the user's loop may set its modes only once
+            module.training = training
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TrisaFedError("evaluate must return an example count and a dict of metrics")
+        examples, metrics = plain_count(result[0]), plain_metrics(result[1])
+        score = pb.Score(round=round_number, examples=examples, metrics=metrics)
+        self.link.send(pb.ClientMessage(score=score))
