@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -81,6 +82,7 @@ def specs_of(layout: Layout) -> list[TensorSpec]:
     return [slot.tensor for group in layout for slot in group.slots]
 
 
+@lru_cache(maxsize=2**16)
 def plain_name(name: str) -> str:
     """The name without what wrappers add to it."""
     *path, leaf = name.split(".")

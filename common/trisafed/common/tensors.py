@@ -68,6 +68,8 @@ def tensors_by_group(layout: Layout, state: Mapping[str, Tensor]) -> list[list[T
 
 def _flatten(tensor: Tensor, group: Group) -> Array:
     """The tensor as its group stores it. This is a view where possible."""
+    if tensor.dtype is torch_dtype(group.dtype):
+        return tensor.numpy(force=True).reshape(-1)
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
@@ -124,11 +126,16 @@ def shaped_view(array: Array, slot: Slot) -> Tensor:
     return flat.view(spec.shape)
 
 
-@torch.no_grad()
 def write_group(group: Group, array: Array, tensors: Sequence[Tensor]) -> None:
     """Load in place, so that an optimizer built earlier still trains these tensors."""
+    dtype = torch_dtype(group.dtype)
     for slot, tensor in zip(group.slots, tensors, strict=True):
-        tensor.copy_(shaped_view(array, slot))
+        if tensor.is_cpu and tensor.dtype is dtype:
+            # numpy copies on one thread. torch's threads would go on spinning afterwards.
+            target = tensor.numpy(force=True)
+            target[...] = array[slot.offset : slot.offset + target.size].reshape(target.shape)
+        else:
+            tensor.detach().copy_(shaped_view(array, slot))
 
 
 def to_state_dict(layout: Layout, weights: Sequence[Array]) -> dict[str, Tensor]:

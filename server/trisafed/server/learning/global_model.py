@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 import numpy as np
-import torch
 
 from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.settings import Settings
-from trisafed.common.tensors import shaped_view
 from trisafed.server.learning.aggregation import Fold, Gradient, Maximum, Mean
-from trisafed.server.learning.optimizers import OPTIMIZERS, build_optimizer
+from trisafed.server.learning.optimizers import build_optimizer
 from trisafed.server.learning.uploads import read_back, section_of
 from trisafed.server.rules.facts import RoundClosed, Update
 
@@ -21,7 +19,6 @@ class GlobalModel:
         self.weights = weights  # what clients train on
         self.holds_values = settings.weighting.average == "parameters"
         self._decay = settings.averaging.decay
-        self._flat = settings.optimizer.name in OPTIMIZERS
         self.averages = {
             index: weights[index].copy()
             for index, group in enumerate(layout)
@@ -30,21 +27,12 @@ class GlobalModel:
         self._gradients = {
             index: group.zeros() for index, group in enumerate(layout) if group.role is Role.TRAINED
         }
-        self._parameters = {
-            index: self._tensors(index, weights[index]) for index in self._gradients
-        }
-        everything = [tensor for tensors in self._parameters.values() for tensor in tensors]
-        self.optimizer = build_optimizer(everything, settings.optimizer)
+        self.optimizer = build_optimizer(settings.optimizer, layout, weights)
 
     @property
     def deployed(self) -> list[Array]:
         """What is scored and exported."""
         return [self.averages.get(index, array) for index, array in enumerate(self.weights)]
-
-    def _tensors(self, index: int, array: Array) -> list[torch.Tensor]:
-        if self._flat:
-            return [torch.from_numpy(array)]
-        return [shaped_view(array, slot) for slot in self.layout[index].slots]
 
     def step(
         self, closed: RoundClosed, updates: Sequence[Update], open_upload: Callable[[str], BinaryIO]
@@ -64,7 +52,7 @@ class GlobalModel:
                     folds[index].add(piece, values, share.weight / totals[index], shrink)
         for fold in folds.values():
             fold.finish()
-        self._optimize(set(folds))
+        self.optimizer.step({i: array for i, array in self._gradients.items() if i in folds})
         self._average(closed.round)
         return set(folds)
 
@@ -77,15 +65,6 @@ class GlobalModel:
             return Mean(current)
         # A late update counted from an older value, and must not set a counter back.
         return Maximum(current, may_fall=not any(share.staleness for share in closed.shares))
-
-    def _optimize(self, carried: set[int]) -> None:
-        # Optimizers pass over a parameter with no gradient: its state and step count stay too.
-        self.optimizer.zero_grad(set_to_none=True)
-        for index in carried & self._gradients.keys():
-            gradients = self._tensors(index, self._gradients[index])
-            for parameter, gradient in zip(self._parameters[index], gradients, strict=True):
-                parameter.grad = gradient
-        self.optimizer.step()
 
     @np.errstate(invalid="ignore")
     def _average(self, rounds: int) -> None:

@@ -1,101 +1,142 @@
-"""FedOpt: the server's step. The gradient is the clients' mean change, negated."""
+"""FedOpt: the server's step. The gradient is the clients' mean change, negated.
+
+The built-in rules work on arrays, since making any torch optimizer imports torch's compiler, which
+costs a second and about 100 MB.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from trisafed.common import settings as config
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.layout import PIECE_BYTES
+from trisafed.common.layout import Array, Layout
 from trisafed.common.plugins import choose
-
-# Updates the second moment v in place, from g² and β2.
-SecondMoment: TypeAlias = Callable[[Tensor, Tensor, float], Tensor]
-Builder: TypeAlias = Callable[[list[Tensor], config.Optimizer], torch.optim.Optimizer]
+from trisafed.common.settings import Optimizer
+from trisafed.server.learning.torch_optimizer import TorchOptimizer
 
 
-def _adagrad(v: Tensor, squared: Tensor, beta2: float) -> Tensor:
-    return v.add_(squared)
+class ServerOptimizer(Protocol):
+    def step(self, gradients: Mapping[int, Array]) -> None:
+        """A group with no gradient keeps its value, its state and its step count."""
+
+    def state(self) -> Any: ...
+
+    def restore(self, state: Any) -> None: ...
 
 
-def _adam(v: Tensor, squared: Tensor, beta2: float) -> Tensor:
-    return v.lerp_(squared, 1 - beta2)
+class Rule(Protocol):
+    @property
+    def moments(self) -> dict[str, float]:
+        """What it keeps for each value, and where each starts."""
+
+    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
+        """Step number `t`, in place."""
 
 
-def _yogi(v: Tensor, squared: Tensor, beta2: float) -> Tensor:
-    return v.addcmul_(squared, torch.sign(v - squared), value=-(1 - beta2))
+@dataclass(frozen=True)
+class FedAvg:
+    settings: Optimizer
+
+    @property
+    def moments(self) -> dict[str, float]:
+        return {"m": 0} if self.settings.momentum else {}
+
+    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
+        if moments:
+            moments["m"] *= self.settings.momentum
+            moments["m"] += g
+            g = moments["m"]
+        lr = self.settings.lr or 1
+        w -= g if lr == 1 else lr * g
 
 
-class FedOpt(torch.optim.Optimizer):
-    """w ← w − lr·m̂/(√v̂ + τ), on flat parameters."""
-
-    def __init__(
-        self, params: Iterable[Tensor], settings: config.Optimizer, second_moment: SecondMoment
-    ) -> None:
-        super().__init__(params, {"lr": settings.lr or 0.01})
-        self._second_moment = second_moment
-        self._corrected = settings.form == "corrected"
-        self._beta1, self._tau = settings.beta1, settings.tau
-        standard_beta2 = 0.999 if self._corrected else 0.99
-        self._beta2 = standard_beta2 if settings.beta2 is None else settings.beta2
-
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for w in group["params"]:
-                if w.grad is not None:
-                    self._step(w, w.grad, group["lr"])
-
-    def _step(self, weights: Tensor, gradient: Tensor, lr: float) -> None:
-        state = self.state[weights]
-        if not state:
-            start = 0 if self._corrected else self._tau**2
-            state.update(step=0, m=torch.zeros_like(weights), v=torch.full_like(weights, start))
-        state["step"] += 1
-        m_bias = v_bias = 1.0
-        if self._corrected:
-            m_bias = 1 - self._beta1 ** state["step"]
-            if self._second_moment is not _adagrad:
-                v_bias = 1 - self._beta2 ** state["step"]
-        whole = (weights, gradient, state["m"], state["v"])
-        for w, g, m, v in zip(*(tensor.split(PIECE_BYTES // 16) for tensor in whole), strict=True):
-            m.lerp_(g, 1 - self._beta1)
-            self._second_moment(v, g * g, self._beta2)
-            w.addcdiv_(m, v.sqrt().div_(math.sqrt(v_bias)).add_(self._tau), value=-lr / m_bias)
+SecondMoment: TypeAlias = Callable[[Array, Array, float], Array]  # its change, from v, g² and β2
 
 
-def _fedavg(params: list[Tensor], settings: config.Optimizer) -> torch.optim.Optimizer:
-    return torch.optim.SGD(params, lr=settings.lr or 1, momentum=settings.momentum)
+def adagrad(v: Array, squared: Array, beta2: float) -> Array:
+    return squared
 
 
-# These treat every value alike, so they can step a whole group as one tensor.
-OPTIMIZERS: dict[str, Builder] = {
-    "fedavg": _fedavg,
-    "fedadagrad": partial(FedOpt, second_moment=_adagrad),
-    "fedadam": partial(FedOpt, second_moment=_adam),
-    "fedyogi": partial(FedOpt, second_moment=_yogi),
+def adam(v: Array, squared: Array, beta2: float) -> Array:
+    return np.asarray((1 - beta2) * (squared - v))
+
+
+def yogi(v: Array, squared: Array, beta2: float) -> Array:
+    return np.asarray(-(1 - beta2) * squared * np.sign(v - squared))
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """w ← w − lr·m̂/(√v̂ + τ)"""
+
+    second_moment: SecondMoment
+    settings: Optimizer
+
+    @property
+    def moments(self) -> dict[str, float]:
+        return {"m": 0, "v": self.settings.tau**2 if self.settings.form == "reddi" else 0}
+
+    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
+        settings, m, v = self.settings, moments["m"], moments["v"]
+        corrected = settings.form == "corrected"
+        beta1, beta2 = settings.beta1, settings.beta2
+        if beta2 is None:
+            beta2 = 0.999 if corrected else 0.99
+        m += (1 - beta1) * (g - m)
+        v += self.second_moment(v, g * g, beta2)
+        m_bias = 1 - beta1**t if corrected else 1
+        v_bias = 1 - beta2**t if corrected and self.second_moment is not adagrad else 1
+        w -= (settings.lr or 0.01) / m_bias * m / (np.sqrt(v) / math.sqrt(v_bias) + settings.tau)
+
+
+OPTIMIZERS: dict[str, Callable[[Optimizer], Rule]] = {
+    "fedavg": FedAvg,
+    "fedadagrad": partial(Adaptive, adagrad),
+    "fedadam": partial(Adaptive, adam),
+    "fedyogi": partial(Adaptive, yogi),
 }
 
 
-def build_optimizer(params: list[Tensor], settings: config.Optimizer) -> torch.optim.Optimizer:
+class Piecewise:
+    """Applies a rule to each group, a cache's worth at a time."""
+
+    def __init__(self, rule: Rule, layout: Layout, weights: Sequence[Array]) -> None:
+        self._rule, self._layout, self._weights = rule, layout, weights
+        self._steps: dict[int, int] = {}
+        self._moments: dict[int, dict[str, Array]] = {}
+
+    def step(self, gradients: Mapping[int, Array]) -> None:
+        for index, gradient in gradients.items():
+            weights = self._weights[index]
+            if index not in self._steps:
+                starts = self._rule.moments.items()
+                self._moments[index] = {name: np.full_like(weights, at) for name, at in starts}
+            t = self._steps[index] = self._steps.get(index, 0) + 1
+            for piece in self._layout[index].pieces():
+                moments = {name: array[piece] for name, array in self._moments[index].items()}
+                self._rule(weights[piece], gradient[piece], t, **moments)
+
+    def state(self) -> Any:
+        return {"steps": self._steps, "moments": self._moments}
+
+    def restore(self, state: Any) -> None:
+        self._steps = {int(index): steps for index, steps in state["steps"].items()}
+        self._moments = {
+            int(index): {name: tensor.numpy() for name, tensor in moments.items()}
+            for index, moments in state["moments"].items()
+        }
+
+
+def build_optimizer(
+    settings: Optimizer, layout: Layout, weights: Sequence[Array]
+) -> ServerOptimizer:
     found = choose("optimizer.name", settings.name, OPTIMIZERS)
-    if settings.name in OPTIMIZERS:
-        if settings.options:
-            raise TrisaFedError("optimizer.options is for optimizers named as pkg.mod:name")
-        return found(params, settings)
-    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
-        raise TrisaFedError(f"optimizer.name: '{settings.name}' is not a torch.optim.Optimizer")
-    options: dict[str, Any] = ({"lr": settings.lr} if settings.lr else {}) | settings.options
-    try:
-        # A step that cannot work must fail now, and not after updates have been accepted.
-        trial = [torch.ones([2] * param.dim(), dtype=param.dtype) for param in params]
-        for param in trial:
-            param.grad = torch.ones_like(param)
-        found(trial, **options).step()
-        optimizer: torch.optim.Optimizer = found(params, **options)
-    except Exception as error:
-        raise TrisaFedError(f"optimizer '{settings.name}' cannot be used: {error}") from error
-    return optimizer
+    if settings.name not in OPTIMIZERS:
+        return TorchOptimizer(found, settings, layout, weights)
+    if settings.options:
+        raise TrisaFedError("optimizer.options is for optimizers named as pkg.mod:name")
+    return Piecewise(found(settings), layout, weights)

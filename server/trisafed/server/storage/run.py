@@ -88,9 +88,7 @@ class Run:
         weights = [groups[str(index)].numpy() for index in range(len(layout))]
         model = GlobalModel(layout, weights, settings)
         model.averages = {int(index): array.numpy() for index, array in tree["averages"].items()}
-        optimizer = tree["optimizer"]
-        optimizer["state"] = {int(index): state for index, state in optimizer["state"].items()}
-        model.optimizer.load_state_dict(optimizer)
+        model.optimizer.restore(tree["optimizer"])
         run = cls(folder, database, model)
         run.state = _STATE.validate_python(snapshot["state"])
         for fact in map(_FACT.validate_json, facts):
@@ -137,7 +135,7 @@ class Run:
         tree = {
             "weights": self._select(self.model.weights, constant=False),
             "averages": self.model.averages,
-            "optimizer": self.model.optimizer.state_dict(),
+            "optimizer": self.model.optimizer.state(),
         }
         previous = self.database.get("snapshot")
         remove_others(self.folder.models, "snapshot-*", {previous["file"]} if previous else ())
