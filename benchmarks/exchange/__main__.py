@@ -2,12 +2,11 @@
 
 import argparse
 
-from rich.console import Console
-from rich.table import Table
-
 from benchmarks.exchange.catalogue import SYSTEMS
 from benchmarks.exchange.measure import measure
 from benchmarks.exchange.systems.workload import SHAPES
+from rich.console import Console
+from rich.table import Table
 
 parser = argparse.ArgumentParser(description="Time synchronous rounds with no training in them.")
 parser.add_argument("systems", nargs="*", default=list(SYSTEMS), help=", ".join(SYSTEMS))
@@ -17,10 +16,14 @@ parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--timeout", type=float, default=1800)
 arguments = parser.parse_args()
 
-table = Table("system", "round s", "× first", "server CPU s", "server MiB", "client MiB", "MB", box=None)
+table = Table(
+    "system", "round s", "× first", "server CPU s", "server MiB", "client MiB", "MB", box=None
+)
 results = []
 for name in arguments.systems:
-    result = measure(SYSTEMS[name], arguments.model, arguments.clients, arguments.rounds, arguments.timeout)
+    result = measure(
+        SYSTEMS[name], arguments.model, arguments.clients, arguments.rounds, arguments.timeout
+    )
     results.append(result)
     table.add_row(
         name,

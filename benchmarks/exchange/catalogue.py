@@ -28,7 +28,9 @@ class System:
         folder = VENVS / self.requirements[0].replace("==", "-")
         if not (folder / "installed").exists():
             venv.create(folder, with_pip=True, clear=True)
-            subprocess.run([folder / "bin/pip", "install", "--quiet", *self.requirements], check=True)
+            subprocess.run(
+                [folder / "bin/pip", "install", "--quiet", *self.requirements], check=True
+            )
             (folder / "installed").touch()
         return folder / "bin/python"
 

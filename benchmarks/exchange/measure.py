@@ -14,7 +14,6 @@ from statistics import median
 
 import numpy as np
 import psutil
-
 from benchmarks.exchange.catalogue import System
 from benchmarks.exchange.systems.workload import Work
 
@@ -74,7 +73,9 @@ def measure(system: System, model: str, clients: int, rounds: int, timeout: floa
         trees, deadline = [], time.monotonic() + timeout
 
         def start(role):
-            trees.append(Tree([*command, role, system.variant], environment, folder / f"{role}.log"))
+            trees.append(
+                Tree([*command, role, system.variant], environment, folder / f"{role}.log")
+            )
             stack.callback(trees[-1].kill)
 
         def wait_until(condition):

@@ -55,7 +55,9 @@ def client(number):
     shapes = SHAPES[work.model]
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     flat = np.empty(ends[-1], np.float32)
-    arrays = [part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes, strict=True)]
+    arrays = [
+        part.reshape(shape) for part, shape in zip(np.split(flat, ends[:-1]), shapes, strict=True)
+    ]
     channel = grpc.insecure_channel(work.address)
     for round_number in range(1, work.rounds + 1):
         for index, chunk in enumerate(channel.unary_stream("/Bare/Pull")(b"")):

@@ -62,7 +62,9 @@ class Work:
         if client == 0 and round_number == self.rounds:
             moved = STEP * (round_number - 1)
             pairs = zip(arrays, self.initial(), strict=True)
-            record["error"] = max(float(np.abs(got - start - moved).max()) for got, start in pairs) / moved
+            record["error"] = (
+                max(float(np.abs(got - start - moved).max()) for got, start in pairs) / moved
+            )
         with (Path(self.folder) / f"client-{client}.jsonl").open("a") as file:
             print(json.dumps(record), file=file)
         for array in arrays:
@@ -71,6 +73,8 @@ class Work:
 
 def _bytes_on_interfaces() -> int:
     """All traffic on loopback, or this client's own if it has a link to itself."""
-    rows = [line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()]
+    rows = [
+        line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().splitlines()
+    ]
     counts = {row[0]: (int(row[1]), int(row[9])) for row in rows[2:]}
     return sum(counts["shaped"]) if "shaped" in counts else counts["lo"][0]

@@ -6,7 +6,8 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -43,7 +44,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise TrisaFedError(f"--set takes section.key=value, not '{assignment}'")
-        values[key.strip().lower()] = _parse_value(text.strip())
+        values[key.strip().lower()] = text.strip()
     return values
 
 
@@ -63,11 +64,24 @@ def _keys() -> frozenset[str]:
     return frozenset(flatten(Settings().model_dump()))
 
 
-def _parse_value(text: str) -> object:
+def _parse(value: object) -> object:
     try:
-        return json.loads(text)
+        return json.loads(value) if isinstance(value, str) else value
     except ValueError:
-        return text
+        return value
+
+
+def _as_meant(key: str, value: object) -> object:
+    """pydantic reads numbers and booleans from text. This reads the rest."""
+    if not isinstance(value, str):
+        return value
+    section, _, name = key.partition(".")
+    kind = type(getattr(Settings(), section)).model_fields[name].annotation
+    if NoneType in get_args(kind) and value.lower() in ("none", "null", ""):
+        return None
+    if get_origin(kind) is Literal:
+        return value.lower()
+    return _parse(value) if get_origin(kind) in (tuple, dict) else value
 
 
 def _read_file(path: Path) -> dict[str, object]:
@@ -80,14 +94,14 @@ def _read_file(path: Path) -> dict[str, object]:
 
 def _read_environment() -> dict[str, object]:
     """TRISAFED_SCHEDULE__MIN_CLIENTS is schedule.min_clients."""
-    values = {}
+    values: dict[str, object] = {}
     for name, text in os.environ.items():
         if name.startswith(_PREFIX):
             section, _, key = name.removeprefix(_PREFIX).lower().partition("_")
             key = f"{section}.{key.lstrip('_')}".rstrip(".")
             if key not in {*_keys(), "preset"}:
                 raise TrisaFedError(f"{name} in the environment: {_unknown(key)}")
-            values[key] = _parse_value(text)
+            values[key] = text
     return values
 
 
@@ -103,9 +117,9 @@ def _validate(values: Mapping[str, object]) -> Settings:
         section, _, name = key.partition(".")
         fields = sections.setdefault(section, {})
         if key.startswith("optimizer.options."):
-            fields["options"] = {**fields.get("options", {}), name.partition(".")[2]: value}
+            fields["options"] = {**fields.get("options", {}), name.partition(".")[2]: _parse(value)}
         elif key in _keys():
-            fields[name] = None if value == "unset" else value
+            fields[name] = _as_meant(key, value)
         else:
             raise TrisaFedError(_unknown(key))
     try:

@@ -15,7 +15,9 @@ T = TypeVar("T")
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of an error message: the nearest known word, or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = difflib.get_close_matches(word, choices, n=1) or (
+        choices if len(choices) == 1 else []
+    )
     return f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices)}"
 
 

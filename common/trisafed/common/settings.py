@@ -18,7 +18,7 @@ from pydantic import (
 
 
 def _split_commas(value: object) -> object:
-    if isinstance(value, str | int):
+    if isinstance(value, str | int | float):
         return [part.strip() for part in str(value).split(",") if part.strip()]
     return value
 
@@ -35,7 +35,6 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
-WireFormat = Literal["lossless", "int8", "int4"]
 
 
 class Section(BaseModel):
@@ -137,8 +136,8 @@ class Averaging(Section):
 
 
 class Wire(Section):
-    upload: WireFormat = "int4"
-    download: WireFormat = "int8"
+    upload: Literal["lossless", "int8", "int4", "topk"] = "int4"
+    download: Literal["lossless", "int8", "int4"] = "int8"
 
 
 class Train(Section):

@@ -1,6 +1,7 @@
 """The server's own certificate authority."""
 
 import ipaddress
+import secrets
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,7 +29,7 @@ class Authority:
         path = state / "authority.pem"
         if not path.exists():
             key = ec.generate_private_key(ec.SECP256R1())
-            name = _name("TrisaFed authority")
+            name = _name(f"TrisaFed authority {secrets.token_hex(8)}")
             draft = _draft(name, name, key).add_extension(x509.BasicConstraints(True, 0), True)
             write_private(path, _key_text(key) + _sign(draft, key))
         try:

@@ -64,9 +64,7 @@ class Gate:
         try:
             name, credential = await self.identify(context)
             self.count_request(name)
-            async with asyncio.timeout(
-                self._limits.transfer_seconds if transfer else None
-            ) as timer:
+            async with asyncio.timeout(None) as timer:
                 call = Call(name, credential, timer)
                 self._calls.add(call)
                 if transfer:

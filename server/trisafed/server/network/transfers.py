@@ -1,6 +1,7 @@
 """PullModel and PushUpdate."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
@@ -21,6 +22,22 @@ from trisafed.server.worker import Worker
 Pieces = Sequence[bytes | memoryview]
 
 
+class _Clock:
+    """The time limits of one transfer."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._stall, self._longest = limits.stall_seconds, limits.transfer_seconds
+        self._deadline = time.monotonic() + self._longest
+
+    def next_chunk(self) -> asyncio.Timeout:
+        return asyncio.timeout(min(self._stall, self._deadline - time.monotonic()))
+
+    def overrun(self) -> str:
+        if time.monotonic() < self._deadline:
+            return f"stalled for {self._stall:g} s (limits.stall_seconds)"
+        return f"took over {self._longest:g} s (limits.transfer_seconds)"
+
+
 class Transfers:
     def __init__(self, gate: Gate, host: Host, worker: Worker, limits: Limits) -> None:
         self._gate, self._host, self._worker, self._limits = gate, host, worker, limits
@@ -34,15 +51,17 @@ class Transfers:
         async with self._gate.admit(context, "download"):
             coordinator, request = self._coordinator(), parse(data, pb.PullRequest)
             exact_round = request.exact_round if request.HasField("exact_round") else None
+            clock = _Clock(self._limits)
             for chunk in coordinator.edition(exact_round).stream(set(request.held)):
-                async with asyncio.timeout(self._limits.stall_seconds):
+                async with clock.next_chunk():
                     await context.write(chunk)
                 coordinator.bytes_down += len(chunk)
 
     async def push(self, requests: AsyncIterator[bytes], context: Context) -> bytes:
         async with self._gate.admit(context, "upload") as call:
             coordinator = self._coordinator()
-            chunk, pieces = unframe(await self._next(requests) or b"", pb.UpdateChunk)
+            requests = self._timed(requests)
+            chunk, pieces = unframe(await anext(requests, b""), pb.UpdateChunk)
             if not chunk.HasField("header"):
                 raise Refused("an upload must start with its header")
             try:
@@ -57,14 +76,18 @@ class Transfers:
                 raise
         return pb.Receipt(round=outcome).SerializeToString()
 
-    async def _next(self, requests: AsyncIterator[bytes]) -> bytes | None:
-        try:
-            async with asyncio.timeout(self._limits.stall_seconds):
-                data = await anext(requests, None)
-        except TimeoutError:
-            raise Refused(f"the upload stalled for {self._limits.stall_seconds:g} s") from None
-        self._coordinator().bytes_up += len(data or b"")
-        return data
+    async def _timed(self, requests: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        clock = _Clock(self._limits)
+        while True:
+            try:
+                async with clock.next_chunk():
+                    data = await anext(requests, None)
+            except TimeoutError:
+                raise Refused(f"the upload {clock.overrun()}") from None
+            if data is None:
+                return
+            self._coordinator().bytes_up += len(data)
+            yield data
 
     async def _receive(
         self,
@@ -88,7 +111,7 @@ class Transfers:
         try:
             if first:
                 await asyncio.to_thread(store, first)
-            while (data := await self._next(requests)) is not None:
+            async for data in requests:
                 if not (pieces := unframe(data, pb.UpdateChunk)[1]):
                     raise Refused("a chunk of the upload holds no piece")
                 await asyncio.to_thread(store, pieces)

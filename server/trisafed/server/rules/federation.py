@@ -145,7 +145,7 @@ class Federation:
     def awaiting(self) -> str:
         """What the run is waiting for, in words."""
         able, schedule = self._able(), self._schedule
-        if self.state.began is None and len(able) < schedule.min_clients:
+        if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
         if training := sorted(task.client for task in self._training()):
             more = f" and {len(training) - 5} more" if len(training) > 5 else ""

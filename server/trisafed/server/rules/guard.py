@@ -30,7 +30,10 @@ class Guard:
         self._allowance = _NORM_ALLOWED * math.sqrt(max(1, self.examples / typical))
 
     def _excess(self, section: Section) -> float:
-        typical = _upper_quartile(peer.norms.get(section, 0) for peer in self._peers)
+        # Peaks, since the others' steps dwindle as they converge, and new data needs large ones.
+        typical = _upper_quartile(
+            peer.peaks.get(section) or peer.norms.get(section, 0) for peer in self._peers
+        )
         allowed = self._allowance * typical if typical else _NORM_WITHOUT_PEERS
         return self._update.norms[section] / allowed
 
@@ -48,8 +51,9 @@ class Guard:
             )
 
     def shrink(self) -> dict[Section, float]:
+        """The further an update goes beyond what is allowed, the less far it gets."""
         excesses = {section: self._excess(section) for section in self._update.norms}
-        return {section: 1 / excess for section, excess in excesses.items() if excess > 1}
+        return {section: excess**-2 for section, excess in excesses.items() if excess > 1}
 
 
 def _upper_quartile(values: Iterable[float]) -> float:

@@ -24,11 +24,12 @@ class Member:
 
     updates: int = 0
     discarded: int = 0
-    last_task: int | None = None  # this and the rest describe its last accepted update
+    last_task: int | None = None  # this and what follows describe its last accepted update
     last_round: int = 0
     last_version: int = -1
     examples: int = 0
     norms: dict[Section, float] = field(default_factory=dict)
+    peaks: dict[Section, float] = field(default_factory=dict)  # the largest norms that counted
 
 
 @dataclass
@@ -63,6 +64,7 @@ class State:
             case Update():
                 self._accept(fact)
             case RoundClosed():
+                self._note_peaks(fact)
                 self.version, self.opened = fact.round, fact.at
                 self.buffer, self.activated = [], {}
                 self.usual_freshness += (1 - _FRESHNESS_MEMORY) * (
@@ -74,6 +76,13 @@ class State:
             case Restarted():
                 self.ended = None  # the new settings decide whether it is still over
                 self.next_task += _TASK_IDS_SKIPPED
+
+    def _note_peaks(self, closed: RoundClosed) -> None:
+        norms = {task.id: update.norms for task, update in self.buffer}
+        for share in closed.shares:
+            peaks = self.members[share.client].peaks
+            for section, norm in norms[share.task].items() if share.weight else ():
+                peaks[section] = max(peaks.get(section, 0), norm * share.shrink.get(section, 1))
 
     def _accept(self, update: Update) -> None:
         task = self.tasks.pop(update.client)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from tests.models import three
+
+from trisafed.client import Client, TrisaFedError
+
+
+def test_the_label_prior_is_the_log_of_the_smoothed_shares(lab):
+    server = lab.server(three)
+    for task in Client(model=three(), labels=lambda: [0, 0, 0, 0, 1], **server.access("a")):
+        assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx(
+            [5 / 8, 2 / 8, 1 / 8]
+        )
+        assert task.with_prior(torch.zeros(4)).exp().tolist() == pytest.approx([2 / 5] * 4)
+        assert task.with_prior(torch.zeros(1, 2, 5, 5))[0, :, 4, 4].exp().tolist() == pytest.approx(
+            [5 / 7, 2 / 7]
+        )
+        assert (task.round, task.epochs, task.batch_size, task.lr) == (1, 1, 32, 0.05)
+        assert task.proximal() == 0
+        break
+
+
+def test_a_run_without_the_prior_leaves_logits_alone(lab):
+    server, logits = lab.server(three, "--preset", "fedavg"), torch.zeros(1, 3)
+    task = next(iter(Client(model=three(), labels=lambda: [0], **server.access("a"))))
+    assert task.with_prior(logits) is logits
+
+
+def test_mistakes_in_the_loop_are_named_and_leave_the_task_open(lab):
+    server = lab.server(three, "--rounds", 1)
+    for task in Client(model=three(), labels=lambda: ["cat"], **server.access("a")):
+        with pytest.raises(
+            TrisaFedError, match="labels that number the model's 3 outputs, not 'cat'"
+        ):
+            task.with_prior(torch.zeros(1, 3))
+        with pytest.raises(TrisaFedError, match="whole number from 0, not -1"):
+            task.submit(examples=-1)
+        with pytest.raises(TrisaFedError, match="single numbers"):
+            task.submit(examples=1, metrics={"loss": [1, 2]})
+        assert task.submit(examples=1)
+        with pytest.raises(TrisaFedError, match="already been submitted"):
+            task.submit(examples=1)
+    with pytest.raises(TrisaFedError, match="labels must be a function"):
+        Client("a.invite", three(), labels=[0, 1])
