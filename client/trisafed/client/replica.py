@@ -1,7 +1,7 @@
 """The device's copy of the global model: downloads go in, and updates are measured from it."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trisafed.common.codecs import codec_named, decode_piece
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.framing import frame, unframe
-from trisafed.common.layout import Array, Layout, Role, plain_name
+from trisafed.common.layout import BLOCK, Array, Layout, Role, plain_name
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.tensors import (
     frozen_stamp,
@@ -34,6 +34,8 @@ class Replica:
         self._rng = np.random.default_rng()
         self._arrays: dict[int, Array] = {}  # frozen groups only until they are loaded
         self._anchors: dict[int, tuple[str, list[bytes]]] = {}
+        self._residuals: dict[int, Array] = {}  # what topk has left out so far
+        self._sparse_update: list[bytes] | None = None
         self._stamps: dict[tuple[int, bool], bytes] = {}  # by group, and whether of its anchor
         for index, (group, tensors) in enumerate(zip(layout, self._tensors(), strict=True)):
             if group.role is Role.FROZEN:
@@ -71,18 +73,27 @@ class Replica:
             return
         if index not in self._arrays:
             self._arrays[index] = group.zeros()
+        marks = np.unpackbits(np.frombuffer(part.blocks, np.uint8)).view(bool)
         for number, piece in enumerate(group.pieces()):
-            values = decode_piece(part.codec, next(pieces), piece, group.dtype)
+            target = self._arrays[index][piece]
+            changed = marks[piece.start // BLOCK : piece.stop // BLOCK] if part.blocks else None
+            count = len(target) if changed is None else BLOCK * np.count_nonzero(changed)
+            if not count:
+                continue
+            values = decode_piece(part.codec, next(pieces), slice(0, count), group.dtype)
             if part.meaning == pb.Part.OFFSET:
                 codec, anchors = self._anchors[index]
                 anchor = decode_piece(codec, anchors[number], piece, group.dtype)
-                np.add(anchor, values, out=self._arrays[index][piece])
+                values += anchor if changed is None else anchor.reshape(-1, BLOCK)[changed].ravel()
+            if changed is None:
+                target[:] = values
             else:
-                self._arrays[index][piece] = values
+                target.reshape(-1, BLOCK)[changed] = values.reshape(-1, BLOCK)
 
     def load(self) -> None:
         """Put the downloaded weights in the model, undoing whatever training has done to it."""
         with self._lock:
+            self._sparse_update = None
             tensors = self._tensors()
             for index, array in list(self._arrays.items()):
                 group = self._layout[index]
@@ -118,16 +129,38 @@ class Replica:
             for piece, values in read_pieces(self._layout[index], tensors)
         )
 
-    def encode(self, parts: Sequence[pb.Part], send_values: bool) -> Iterator[bytes]:
-        """The update's pieces, framed. No more than one is in memory at a time."""
+    def encode(self, parts: Sequence[pb.Part], send_values: bool) -> Iterable[bytes]:
+        """The update's pieces, framed. It may be called again for a retry."""
+        if all(part.codec != "topk" for part in parts):
+            return self._frames(parts, send_values)  # one piece in memory at a time
+        if self._sparse_update is None:  # it is small, and encoding it moves the residuals on
+            self._sparse_update = list(self._frames(parts, send_values))
+        return self._sparse_update
+
+    def forget_residuals(self) -> None:
+        """After a refusal, what the update left out is no better than what it sent."""
+        self._residuals.clear()
+
+    def _frames(self, parts: Sequence[pb.Part], send_values: bool) -> Iterator[bytes]:
         tensors = self._tensors()
         for part in parts:
-            group = self._layout[part.group]
-            for piece, values in read_pieces(group, tensors[part.group]):
-                if group.role is Role.TRAINED and not send_values:
-                    with np.errstate(all="ignore"):  # the server names what is not finite
-                        values -= self._arrays[part.group][piece]
-                yield frame(codec_named(part.codec).encode(values, self._rng))
+            for piece, values in read_pieces(self._layout[part.group], tensors[part.group]):
+                yield frame(self._encode_piece(part, piece, values, send_values))
+
+    @np.errstate(all="ignore")  # the server names what is not finite
+    def _encode_piece(self, part: pb.Part, piece: slice, values: Array, send_values: bool) -> Array:
+        group, codec = self._layout[part.group], codec_named(part.codec)
+        if group.role is Role.TRAINED and not send_values:
+            values -= self._arrays[part.group][piece]
+        if part.codec != "topk":
+            return codec.encode(values, self._rng)
+        if part.group not in self._residuals:
+            self._residuals[part.group] = group.zeros()
+        residual = self._residuals[part.group][piece]
+        residual += values
+        data = codec.encode(residual, self._rng)
+        residual -= codec.decode(data, len(residual), group.dtype)
+        return data
 
     def pulled(self) -> list[tuple[Tensor, Tensor]]:
         """Each trained parameter, beside its global value on the same device."""

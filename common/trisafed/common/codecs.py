@@ -18,7 +18,7 @@ class Codec(Protocol):
     def encode(self, values: Array, rng: np.random.Generator) -> Array:
         """An array of bytes, which may be a view of `values`."""
 
-    def decode(self, data: Array, dtype: str) -> Array:
+    def decode(self, data: Array, count: int, dtype: str) -> Array:
         """The values in an array of bytes. The result may be a view of `data`."""
 
 
@@ -29,7 +29,7 @@ class Lossless:
     def encode(self, values: Array, rng: np.random.Generator) -> Array:
         return values.view(np.uint8)
 
-    def decode(self, data: Array, dtype: str) -> Array:
+    def decode(self, data: Array, count: int, dtype: str) -> Array:
         return data != 0 if dtype == "bool" else data.view(dtype)
 
 
@@ -61,14 +61,43 @@ class Rounded:
         return np.concatenate((scales.view(np.uint8), codes.view(np.uint8)))
 
     @np.errstate(all="ignore")
-    def decode(self, data: Array, dtype: str) -> Array:
-        scale_bytes = len(data) // self._block_bytes * 4
+    def decode(self, data: Array, count: int, dtype: str) -> Array:
+        scale_bytes = count // BLOCK * 4
         scales, codes = data[:scale_bytes].view(np.float32), data[scale_bytes:]
         if self._bits == 4:
             codes = np.concatenate((codes & 15, codes // 16)) - np.uint8(8)
         blocks = codes.view(np.int8).astype(dtype).reshape(-1, BLOCK)
         blocks *= scales[:, None]
         return blocks.reshape(-1)
+
+
+class TopK:
+    """The largest twentieth of the values, each in one word with its position."""
+
+    _POSITION = np.uint32(_LONGEST_PIECE - 1)  # the low 18 bits
+
+    def size(self, count: int, dtype: str) -> int:
+        return 4 * -(-count // 20)
+
+    @np.errstate(all="ignore")
+    def encode(self, values: Array, rng: np.random.Generator) -> Array:
+        bits = values.astype(np.float32, copy=False).view(np.uint32)
+        # Sorting words that hold the position is several times faster than an argpartition.
+        words = bits & np.uint32(2**31 - _LONGEST_PIECE) | np.arange(len(bits), dtype=np.uint32)
+        kept = self.size(len(bits), "") // 4
+        words.partition(-kept)
+        largest: Array = words[-kept:] | bits[words[-kept:] & self._POSITION] & np.uint32(2**31)
+        return largest.view(np.uint8)
+
+    @np.errstate(all="ignore")
+    def decode(self, data: Array, count: int, dtype: str) -> Array:
+        words = data.view(np.uint32)
+        positions = words & self._POSITION
+        if positions.max() >= count:
+            raise Refused(f"a topk position lies beyond its piece of {count} values")
+        values = np.zeros(count, dtype)
+        values[positions] = (words & ~self._POSITION).view(np.float32)
+        return values
 
 
 @cache
@@ -80,7 +109,12 @@ def _noise() -> Array:
     return np.random.default_rng(0).uniform(1e-4, 1 - 1e-4, 2 * _LONGEST_PIECE).astype(np.float32)
 
 
-CODECS: dict[str, Codec] = {"lossless": Lossless(), "int8": Rounded(8), "int4": Rounded(4)}
+CODECS: dict[str, Codec] = {
+    "lossless": Lossless(),
+    "int8": Rounded(8),
+    "int4": Rounded(4),
+    "topk": TopK(),
+}
 
 
 def codec_named(name: str) -> Codec:
@@ -91,7 +125,8 @@ def codec_named(name: str) -> Codec:
 
 def decode_piece(codec: str, data: bytes | memoryview, piece: slice, dtype: str) -> Array:
     """Decode bytes that came from outside."""
-    expected = codec_named(codec).size(piece.stop - piece.start, dtype)
+    count = piece.stop - piece.start
+    expected = codec_named(codec).size(count, dtype)
     if len(data) != expected:
         raise Refused(f"wrong length: a piece has {len(data)} bytes where {expected} belong")
-    return CODECS[codec].decode(np.frombuffer(data, np.uint8), dtype)
+    return CODECS[codec].decode(np.frombuffer(data, np.uint8), count, dtype)

@@ -190,8 +190,12 @@ class Part(google.protobuf.message.Message):
       "int4"      The scales likewise, then one byte for every two elements. In a piece of n
                   elements, byte i holds element i in its low four bits and element i + n/2 in its
                   high four. Four bits q stand for (q - 8) * scale.
+      "topk"      Uploads only. For a piece of n elements, ceil(n / 20) uint32 words. The low 18 bits
+                  are a position in the piece. With them cleared, the word is that element as a
+                  float32. All other elements are 0.
 
-    Encoders should round at random, so that the error has mean zero.
+    Encoders should round at random, so that the error has mean zero. With "topk", a client should
+    add what it left out to its next update.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -221,12 +225,18 @@ class Part(google.protobuf.message.Message):
     CODEC_FIELD_NUMBER: builtins.int
     MEANING_FIELD_NUMBER: builtins.int
     STAMP_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
     group: builtins.int
     """An index into Welcome.groups."""
     codec: builtins.str
     meaning: global___Part.Meaning.ValueType
     stamp: builtins.bytes
     """Downloads only: names this content, for PullRequest.held."""
+    blocks: builtins.bytes
+    """Downloads only. If set, a bit for each block of 128 elements, the first in the highest bit of
+    the first byte. Each piece then holds only its marked blocks, and is absent if it has none. The
+    other blocks keep the content that the client holds.
+    """
     def __init__(
         self,
         *,
@@ -234,8 +244,9 @@ class Part(google.protobuf.message.Message):
         codec: builtins.str = ...,
         meaning: global___Part.Meaning.ValueType = ...,
         stamp: builtins.bytes = ...,
+        blocks: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["codec", b"codec", "group", b"group", "meaning", b"meaning", "stamp", b"stamp"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "codec", b"codec", "group", b"group", "meaning", b"meaning", "stamp", b"stamp"]) -> None: ...
 
 global___Part = Part
 

@@ -1,7 +1,8 @@
 """Versions of the model as they go on the wire, encoded once for all who pull."""
 
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,16 +10,25 @@ import numpy as np
 
 from trisafed.common.codecs import CODECS, decode_piece
 from trisafed.common.framing import chunks, frame, unframe
-from trisafed.common.layout import Array, Role
+from trisafed.common.layout import BLOCK, Array, Group, Role
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.tensors import frozen_stamp
 from trisafed.server.learning.global_model import GlobalModel
+
+_PATCH_REACHES = (1, 8)  # how many changes of a group a client may be behind, for each patch
+_DENSEST_PATCH = 0.5
+_SMALLEST_PATCHED = 2**17  # below this many values, looking for changes costs more than it saves
 
 
 @dataclass(frozen=True)
 class _Encoded:
     part: pb.Part
     frames: Callable[[], Iterable[bytes]]
+    # Smaller ways to the same content, each with the stamps that it can start from.
+    patches: Sequence[tuple[Set[bytes], "_Encoded"]] = ()
+
+    def smallest_for(self, held: Set[bytes]) -> "_Encoded":
+        return next((patch for bases, patch in self.patches if bases & held), self)
 
 
 @dataclass(frozen=True)
@@ -28,85 +38,124 @@ class Edition:
     version: int
     parts: Sequence[_Encoded]
 
-    def stream(self, held: Collection[bytes]) -> Iterator[bytes]:
-        missing = [encoded for encoded in self.parts if encoded.part.stamp not in held]
+    def stream(self, held: Set[bytes]) -> Iterator[bytes]:
+        missing = [whole.smallest_for(held) for whole in self.parts if whole.part.stamp not in held]
         header = pb.ModelChunk.Header(version=self.version, parts=[m.part for m in missing])
         first = pb.ModelChunk(header=header).SerializeToString()
         return chunks(chain([first], *(encoded.frames() for encoded in missing)))
 
 
-class Publisher:
-    """Keeps the edition that clients train on up to date.
+class _Feed:
+    """One group that training changes.
 
     Rounding the weights themselves would drown fine-tuning, which moves them by less than the
     rounding. So a rounded group is sent as a fixed anchor, once, and then as its offset from that
     anchor. The error is then in proportion to how far training has moved.
     """
 
+    def __init__(self, index: int, group: Group, weights: Array, codec: str) -> None:
+        self._index, self._group, self._weights = index, group, weights
+        self._codec = codec if group.roundable else "lossless"
+        self.anchor: _Encoded | None = None
+        if self._codec != "lossless":
+            frames = self._encode((weights[piece] for piece in group.pieces()), "int8")
+            part = pb.Part(group=index, codec="int8", meaning=pb.Part.ANCHOR, stamp=_stamp())
+            self.anchor = _Encoded(part, lambda: frames)
+        self._earlier: deque[bytes] = deque(maxlen=max(_PATCH_REACHES))  # stamps, newest first
+        self._ages = np.zeros(group.size // BLOCK, np.uint8)  # changes that each block sat out
+        self.content = self._whole(self._encode(self._values(), self._codec), _stamp())
+
+    def refresh(self) -> None:
+        frames, stamp = self._encode(self._values(), self._codec), _stamp()
+        patches = []
+        if self._group.roundable and self._group.size >= _SMALLEST_PATCHED:
+            self._note_changes(frames)
+            for reach in _PATCH_REACHES:
+                if (changed := self._ages < reach).mean() <= _DENSEST_PATCH:
+                    bases = set(list(self._earlier)[:reach])
+                    patches.append((bases, self._patch(frames, changed, stamp)))
+        self.content = self._whole(frames, stamp, patches)
+
+    def _values(self) -> Iterable[Array]:
+        pieces = (self._weights[piece] for piece in self._group.pieces())
+        if self.anchor is None:
+            return pieces
+        anchors = self._decode(self.anchor.frames(), "int8")
+        return (np.subtract(own, base, out=base) for own, base in zip(pieces, anchors, strict=True))
+
+    def _encode(self, pieces: Iterable[Array], codec: str) -> list[bytes]:
+        # The same rounding each time, so that what has not changed is encoded the same.
+        rng = np.random.default_rng([self._index, self.anchor is None])
+        return [frame(CODECS[codec].encode(values, rng)) for values in pieces]
+
+    def _decode(self, frames: Iterable[bytes], codec: str) -> Iterator[Array]:
+        for piece, framed in zip(self._group.pieces(), frames, strict=True):
+            _, (data,) = unframe(framed, pb.ModelChunk)
+            yield decode_piece(codec, data, piece, self._group.dtype)
+
+    def _note_changes(self, frames: Sequence[bytes]) -> None:
+        old, new = (self._decode(some, self._codec) for some in (self.content.frames(), frames))
+        differences = (a != b for a, b in zip(old, new, strict=True))
+        changed = np.concatenate([some.reshape(-1, BLOCK).any(axis=1) for some in differences])
+        self._ages = np.where(changed, np.uint8(0), np.minimum(self._ages, 254) + np.uint8(1))
+        self._earlier.appendleft(self.content.part.stamp)
+
+    def _patch(self, frames: Sequence[bytes], changed: Array, stamp: bytes) -> _Encoded:
+        pieces = zip(self._group.pieces(), self._decode(frames, self._codec), strict=True)
+        selected = (
+            values.reshape(-1, BLOCK)[changed[piece.start // BLOCK : piece.stop // BLOCK]].ravel()
+            for piece, values in pieces
+        )
+        patch = self._whole(self._encode(filter(len, selected), self._codec), stamp)
+        patch.part.blocks = np.packbits(changed).tobytes()
+        return patch
+
+    def _whole(
+        self, frames: list[bytes], stamp: bytes, patches: Sequence[tuple[Set[bytes], _Encoded]] = ()
+    ) -> _Encoded:
+        meaning = pb.Part.OFFSET if self.anchor else pb.Part.WHOLE
+        part = pb.Part(group=self._index, codec=self._codec, meaning=meaning, stamp=stamp)
+        return _Encoded(part, lambda: frames, patches)
+
+
+class Publisher:
+    """Keeps the edition that clients train on up to date."""
+
     def __init__(self, model: GlobalModel, codec: str, version: int) -> None:
-        self._model, self._codec = model, codec
-        self._rng = np.random.default_rng(version)
-        self._stamps: dict[int, bytes] = {}
-        self._anchors: dict[int, _Encoded] = {}
-        self._contents: dict[int, _Encoded] = {}
+        self._model = model
+        self._frozen: list[_Encoded] = []
+        self._feeds: dict[int, _Feed] = {}
         for index, (group, array) in enumerate(zip(model.layout, model.weights, strict=True)):
             if group.role is Role.FROZEN:
-                self._stamps[index] = frozen_stamp(index, [array])
-                self._contents[index] = self._on_demand(index, array, self._stamps[index])
-            elif group.roundable and codec != "lossless":
-                pieces = (array[piece] for piece in group.pieces())
-                self._anchors[index] = self._encode(index, pieces, "int8", pb.Part.ANCHOR, _stamp())
-        self.publish(version, (i for i, g in enumerate(model.layout) if not g.role.is_constant))
+                self._frozen.append(self._on_demand(index, array, frozen_stamp(index, [array])))
+            elif group.role is not Role.LOCAL:
+                self._feeds[index] = _Feed(index, group, array, codec)
+        self.publish(version, ())
 
     def publish(self, version: int, changed: Iterable[int]) -> None:
-        for index in sorted(changed):
-            stamp = self._stamps[index] = _stamp()
-            if index in self._anchors:
-                offsets = self._offsets(index)
-                encoded = self._encode(index, offsets, self._codec, pb.Part.OFFSET, _stamp())
-            else:
-                array = self._model.weights[index]
-                pieces = (array[piece] for piece in self._model.layout[index].pieces())
-                encoded = self._encode(index, pieces, "lossless", pb.Part.WHOLE, stamp)
-            self._contents[index] = encoded
-        self.latest = Edition(version, [*self._anchors.values(), *self._contents.values()])
+        for index in changed:
+            self._feeds[index].refresh()
+        parts = (part for feed in self._feeds.values() for part in (feed.anchor, feed.content))
+        self.latest = Edition(version, [*self._frozen, *filter(None, parts)])
 
     def exact(self, version: int, weights: Sequence[Array]) -> Edition:
         """An edition of weights that nobody changes any more."""
-        parts = []
-        for index, stamp in self._stamps.items():
-            # A client that already holds these very values need not fetch them again.
-            same = self._model.layout[index].role is Role.FROZEN or (
-                version == self.latest.version and index not in self._model.averages
+        parts = list(self._frozen)
+        for index, feed in self._feeds.items():
+            # What clients train on may be these very values, and some hold it already.
+            same = version == self.latest.version and index not in self._model.averages
+            reusable = same and feed.anchor is None
+            parts.append(
+                feed.content if reusable else self._on_demand(index, weights[index], _stamp())
             )
-            parts.append(self._on_demand(index, weights[index], stamp if same else _stamp()))
         return Edition(version, parts)
-
-    def _offsets(self, index: int) -> Iterator[Array]:
-        group, array = self._model.layout[index], self._model.weights[index]
-        for piece, framed in zip(group.pieces(), self._anchors[index].frames(), strict=True):
-            _, (data,) = unframe(framed, pb.ModelChunk)
-            anchor = decode_piece("int8", data, piece, group.dtype)
-            yield np.subtract(array[piece], anchor, out=anchor)
-
-    def _encode(
-        self,
-        index: int,
-        pieces: Iterable[Array],
-        codec: str,
-        meaning: "pb.Part.Meaning.ValueType",
-        stamp: bytes,
-    ) -> _Encoded:
-        frames = [frame(CODECS[codec].encode(values, self._rng)) for values in pieces]
-        part = pb.Part(group=index, codec=codec, meaning=meaning, stamp=stamp)
-        return _Encoded(part, lambda: frames)
 
     def _on_demand(self, index: int, array: Array, stamp: bytes) -> _Encoded:
         """For what is rarely pulled, and would otherwise lie in memory twice."""
         group = self._model.layout[index]
         return _Encoded(
             pb.Part(group=index, codec="lossless", stamp=stamp),
-            lambda: (frame(CODECS["lossless"].encode(array[p], self._rng)) for p in group.pieces()),
+            lambda: (frame(array[piece].view(np.uint8)) for piece in group.pieces()),
         )
 
 
