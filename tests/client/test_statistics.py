@@ -4,19 +4,27 @@ import numpy as np
 import pytest
 import torch
 
-from trisafed.client.statistics import Census
+from trisafed.client.statistics import Census, label_entropy, self_relative_entropy
 
 
 def test_symmetric_sre():
     # Smoothed: p = (1/2, 1/2) and q = (1/4, 3/4). The two KLs are 0.207519 and 0.188722 bits.
-    now, then = Census.of([0, 0, 0, 1, 1, 1]), Census.of([1, 1])
-    assert now.sre(then, "symmetric") == pytest.approx(0.198120, abs=1e-6)
-    assert then.sre(now, "symmetric") == pytest.approx(0.198120, abs=1e-6)
+    now, then = {"a": 3, "b": 3}, {"b": 2}
+    assert self_relative_entropy(now, then, "symmetric") == pytest.approx(0.198120, abs=1e-6)
+    assert self_relative_entropy(then, now, "symmetric") == pytest.approx(0.198120, abs=1e-6)
 
 
 def test_the_papers_sre():
     # 1/2 · log2(1.5 / 1) + 1/2 · log2(1.5 / 2)
-    assert Census.of([0, 1]).sre(Census.of([1]), "paper") == pytest.approx(0.084963, abs=1e-6)
+    sre = self_relative_entropy({"a": 1, "b": 1}, {"b": 1}, "paper")
+    assert sre == pytest.approx(0.084963, abs=1e-6)
+
+
+def test_what_is_told_is_too_coarse_to_give_label_counts_away():
+    assert label_entropy({"a": 1, "b": 3}) == pytest.approx(0.811278, abs=1e-6)
+    assert {Census.of([0] * ill + [1] * (1000 - ill)).entropy for ill in range(160, 290)} == {0.75}
+    assert Census.of([0, 0, 0, 1, 1, 1]).sre(Census.of([1, 1]), "symmetric") == 0.2
+    assert Census.of(range(9)).entropy == math.log2(9)  # not rounded up past what is possible
 
 
 @pytest.mark.parametrize("form", ["symmetric", "paper"])

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 
 import numpy as np
 import pytest
@@ -67,8 +66,8 @@ def test_an_idle_client_whose_data_changes_goes_first(lab):
     assert server.wait() == 0
     (task,) = server.rounds()[4]["activated"]
     assert task["client"] == newest
-    # From (4/5, 1/5) to (4/9, 5/9), smoothed.
-    assert task["sre"] == pytest.approx(16 / 45 * math.log2(5) / 2)
+    # From (4/5, 1/5) to (4/9, 5/9), smoothed: 16/45 · log2(5) / 2 = 0.413.
+    assert task["sre"] == 0.41
 
 
 def site(lab, server, name, model, data, *flags):

@@ -44,31 +44,41 @@ class Census:
         flat = (label for row in rows for label in (row if isinstance(row, several) else [row]))
         return cls(len(rows), dict(Counter(map(str, flat))) or None)
 
+    # Exact values are not told: with two classes, they would give the label counts away.
+
     @property
     def entropy(self) -> float | None:
-        """IE, in bits."""
+        """To a quarter of a bit."""
         if not self.counts:
             return None
-        total = sum(self.counts.values())
-        return sum(count / total * math.log2(total / count) for count in self.counts.values())
+        return min(round(4 * label_entropy(self.counts)) / 4, math.log2(len(self.counts)))
 
     def sre(self, trained_on: "Census | None", form: str) -> float | None:
-        """How far the data has moved since it was last trained on. None if it never was."""
+        """How far the data has moved since it was trained on, to two digits. None if never."""
         if trained_on is None:
             return None
-        if not (self.counts and trained_on.counts):
-            if not (self.examples and trained_on.examples):
-                return 0
-            return abs(self.examples - trained_on.examples) / max(
+        if self.counts and trained_on.counts:
+            return float(f"{self_relative_entropy(self.counts, trained_on.counts, form):.2g}")
+        if self.examples and trained_on.examples:
+            return 1 - min(self.examples, trained_on.examples) / max(
                 self.examples, trained_on.examples
             )
-        labels = [*(self.counts | trained_on.counts)]
-        smoothing = 0 if form == "paper" else 1
-        p, q = (_shares(counts, labels, smoothing) for counts in (self.counts, trained_on.counts))
-        if form == "paper":
-            # The paper's form is never far below zero, and the order there means nothing.
-            return max(0, float(np.sum(p * np.log2((p + 1) / (q + 1)))))
-        return float(np.sum((p - q) * np.log2(p / q)) / 2)
+        return 0
+
+
+def label_entropy(counts: dict[str, int]) -> float:
+    """IE, in bits."""
+    total = sum(counts.values())
+    return sum(count / total * math.log2(total / count) for count in counts.values())
+
+
+def self_relative_entropy(now: dict[str, int], then: dict[str, int], form: str) -> float:
+    labels = [*(now | then)]
+    if form == "paper":
+        p, q = _shares(now, labels, 0), _shares(then, labels, 0)
+        return max(0, float(np.sum(p * np.log2((p + 1) / (q + 1)))))
+    p, q = _shares(now, labels, 1), _shares(then, labels, 1)
+    return float(np.sum((p - q) * np.log2(p / q)) / 2)
 
 
 def _shares(counts: dict[str, int], labels: list[str], smoothing: int) -> Array:

@@ -373,6 +373,7 @@ class Welcome(google.protobuf.message.Message):
       "symmetric"  (KL(p||q) + KL(q||p)) / 2 in bits, with 1 added to the count of every label
                    that occurs in either.
       "paper"      The sum of p * log2((p + 1) / (q + 1)).
+    Send it to two digits, for the same reason as UpdateChunk.Header.entropy.
     Without labels it is |n_now - n_then| / max(n_now, n_then), of the example counts.
     """
     @property
@@ -710,7 +711,8 @@ class UpdateChunk(google.protobuf.message.Message):
         """From 1 to 10^12."""
         entropy: builtins.float
         """Of the label distribution trained on: its entropy in bits, and how many labels occur. Unset
-        without labels, and the update then counts as average in this respect.
+        without labels, and the update then counts as average in this respect. Round the entropy to a
+        quarter of a bit, or with two labels it gives their counts away.
         """
         labels: builtins.int
         @property

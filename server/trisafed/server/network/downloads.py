@@ -62,7 +62,7 @@ class _Feed:
             part = pb.Part(group=index, codec="int8", meaning=pb.Part.ANCHOR, stamp=_stamp())
             self.anchor = _Encoded(part, lambda: frames)
         self._earlier: deque[bytes] = deque(maxlen=max(_PATCH_REACHES))  # stamps, newest first
-        self._ages = np.zeros(group.size // BLOCK, np.uint8)  # changes that each block sat out
+        self._ages = np.full(group.size // BLOCK, 255, np.uint8)  # changes that a block sat out
         self.content = self._whole(self._encode(self._values(), self._codec), _stamp())
 
     def refresh(self) -> None:
