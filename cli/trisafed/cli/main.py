@@ -36,6 +36,9 @@ Assignments = Annotated[
 ]
 Rounds = Annotated[int | None, Option(metavar="N", help="Stop after this many rounds.")]
 State = Annotated[Path, Option(metavar="DIR", help="The server's state folder.")]
+DeviceState = Annotated[
+    Path | None, Option(metavar="DIR", help="Where this device remembers things.")
+]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -115,9 +118,7 @@ def client(
         Path | None, Option(metavar="OUT.safetensors", help="Keep the final model here.")
     ] = None,
     device: Annotated[str, Option(help="Where to train, such as cuda.")] = "cpu",
-    state: Annotated[
-        Path | None, Option(metavar="DIR", help="Where this device remembers things.")
-    ] = None,
+    state: DeviceState = None,
     give_up_after: Annotated[
         float, Option(metavar="SECONDS", min=0, help="How long the server may be out of reach.")
     ] = 86400,
@@ -156,12 +157,18 @@ def invite(
         int | None,
         Option(metavar="N", min=1, max=10**6, help="Enrol a fleet, as NAME-1 to NAME-N."),
     ] = None,
+    exist_ok: Annotated[
+        bool, Option("--exist-ok", help="Succeed if the file holds this invite already.")
+    ] = False,
 ) -> None:
     """Write the file that lets a device in."""
-    from trisafed.server.network.access import Access
+    from trisafed.cli.records import Records
 
     out = out or Path(f"{name}.invite")
-    with closing(Access(state)) as access:
+    with closing(Records(state)) as access:
+        if exist_ok and out.exists():
+            print(f"Kept {out}, which points to {access.confirm(name, out, devices).address}.")
+            return
         address = access.invite(name, out, devices).address
     print(f"Wrote {out}, which points to {address}. It holds a secret: send it privately.")
 
@@ -183,6 +190,37 @@ def status(state: State = _STATE, as_json: AsJson = False) -> None:
 
     found = read_status(state)
     print(json.dumps(found) if as_json else render_status(found))
+
+
+@app.command()
+def health(
+    state: State = _STATE,
+    invite: Annotated[
+        Path | None, Option(metavar="FILE", help="Check from a device, in place of --state.")
+    ] = None,
+    server: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="[default: the address that invites point to]")
+    ] = None,
+    insecure: Annotated[bool, Option("--insecure", help="No TLS. Needs --server.")] = False,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0.1, max=3600)] = 10,
+) -> None:
+    """Exit 0 if the server answers a gRPC health check, and 1 if not."""
+    from trisafed.cli.health import require_serving
+    from trisafed.cli.records import Records
+    from trisafed.common.invite import Invite
+
+    if insecure:
+        if invite or not server:
+            raise TrisaFedError("with --insecure, give --server HOST:PORT and no --invite")
+        require_serving(server, None, timeout)
+    elif invite:
+        trust = Invite.load(invite)
+        require_serving(server or trust.address, trust, timeout)
+    else:
+        with closing(Records(state)) as records:
+            entrance = records.entrance()
+        require_serving(server or entrance.address, entrance, timeout)
+    print("serving")
 
 
 @app.command()
@@ -243,6 +281,21 @@ def demo(
     summary = run_demo(settings, clients, data, state, as_json)
     if as_json:
         print(json.dumps(summary))
+
+
+@app.command()
+def demo_device(
+    invite: Annotated[Path, Option(metavar="FILE", help="A fleet invite.")],
+    devices: Annotated[
+        int, Option(metavar="N", min=1, max=100, help="How many devices share the data.")
+    ],
+    state: DeviceState = None,
+) -> None:
+    """Train on one device's share of the sample, for a server with --model cnn."""
+    process.exit_cleanly_on_sigterm()
+    from trisafed.cli.demo.device import run_lone_device
+
+    run_lone_device(invite, devices, state)
 
 
 def main() -> None:
