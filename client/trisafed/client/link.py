@@ -4,8 +4,8 @@ import logging
 import queue
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 
 import grpc
 
@@ -18,6 +18,7 @@ from trisafed.common.protocol import spec_to_proto
 log = logging.getLogger("trisafed")
 
 _GOODBYE_SECONDS = 5
+_SHORTEST_STAY_SECONDS = 0.5  # a server with a full disk welcomes a client, and then breaks off
 
 
 class Link:
@@ -41,7 +42,7 @@ class Link:
         self._standing: dict[str, pb.ClientMessage] = {}  # to repeat after a reconnection
         self._run: str | None = None
         self._last_task = 0
-        self._leaving = False
+        self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._keep_open, name="trisafed", daemon=True)
         self._thread.start()
 
@@ -51,26 +52,30 @@ class Link:
                 self._standing[kind] = message
             self._outbox.put(message)
 
-    def note_report(self, report: pb.Report) -> None:
-        """For a report that reached the server inside an update."""
+    def note_receipt(self, header: pb.UpdateChunk.Header) -> None:
         with self._lock:
-            self._standing["report"] = pb.ClientMessage(report=report)
+            self._standing["report"] = pb.ClientMessage(report=header.report)
+            # This means nothing to the server, unless a backup from before the update is restored.
+            self._standing["skip"] = pb.ClientMessage(skip=pb.Skip(task=header.task))
 
     def leave(self, wait: bool) -> None:
         """End the stream after what is queued. With `wait`, see that it gets there."""
         with self._lock:
-            self._leaving = True
+            self._leaving.set()
             self._outbox.put(None)
         if wait:
             self._thread.join(_GOODBYE_SECONDS)
 
     def _keep_open(self) -> None:
         try:
-            while not self._leaving and not self.finished.is_set():
+            while not self._leaving.is_set() and not self.finished.is_set():
                 replies = self._connection.persist(self._join)
-                with suppress(grpc.RpcError):  # joining again tells what the trouble is
+                rejoin_at = time.monotonic() + _SHORTEST_STAY_SECONDS
+                try:
                     for data in replies:
                         self._handle(pb.ServerMessage.FromString(data))
+                except grpc.RpcError:  # joining again tells what the trouble is
+                    self._leaving.wait(max(0, rejoin_at - time.monotonic()))
         except Closed:
             pass
         except Exception as error:
@@ -82,7 +87,7 @@ class Link:
 
     def _join(self) -> Iterator[bytes]:
         with self._lock:
-            if self._leaving:
+            if self._leaving.is_set():
                 raise Closed
             self._outbox.put(None)  # frees gRPC's thread for the stream before
             self._outbox = queue.SimpleQueue()
@@ -106,7 +111,8 @@ class Link:
         match message.WhichOneof("kind"):
             case "probe":
                 self.send(pb.ClientMessage(probe=pb.Probe()))
-            case "task" if message.task.id > self._last_task:
+            # A lower id is news too: a power cut or a restored backup can reopen an earlier task.
+            case "task" if message.task.id != self._last_task:
                 self._last_task = message.task.id
                 self.inbox.put(message)
             case "evaluate":

@@ -67,6 +67,8 @@ class Memory:
         with self._best_effort():
             if self._census.exists():
                 self.trained_on = _CENSUS.validate_json(self._census.read_bytes())
+            for draft in self._folder.glob(".*"):  # left by a process that was killed as it wrote
+                draft.unlink()
 
     def local_layers(self) -> dict[str, Tensor]:
         with self._best_effort():

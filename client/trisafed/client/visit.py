@@ -157,7 +157,7 @@ class Visit:
             return False
         log.info("the update of %d examples counts in round %d", examples, receipt.round)
         self._reported = header.report
-        self.link.note_report(header.report)
+        self.link.note_receipt(header)
         self._memory.remember(trained_on, self._replica.local_layers())
         return True
 

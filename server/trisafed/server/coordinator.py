@@ -42,9 +42,7 @@ class Coordinator:
         self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
         self.errors: dict[str, str] = {}  # the last refusal of each client
         self._peers: dict[str, Peer] = {}
-        self._epoch = (
-            time.monotonic() - run.state.clock
-        )  # the clock stands while the server is down
+        self._epoch = time.monotonic() - run.state.clock  # it stands while the server is down
         self._leave_by = float("inf")
         if run.state.began is not None:
             self._commit([Restarted(self.now())])
@@ -98,14 +96,11 @@ class Coordinator:
     def accept(self, update: Update, report: Report) -> int:
         """Count an update, and take its file over. Returns its round."""
         try:
-            expected = self.expect(update)
-        except Refused:
-            self.run.folder.remove_uploads([update.file])
-            raise
-        if not isinstance(expected, Task):
-            self.run.folder.remove_uploads([update.file])
-            return expected
-        self._commit([replace(update, at=self.now())])
+            if not isinstance(expected := self.expect(update), Task):
+                return expected
+            self._commit([replace(update, at=self.now())])
+        finally:
+            self.run.remove_unless_counted(update)
         self.rules.report(update.client, report)
         return self.run.state.version + 1
 

@@ -99,6 +99,7 @@ class Host:
         self._stopping = True
 
     def tick(self) -> float | None:
+        self._require_sound_disk()
         coordinator, wait = self.coordinator, _LONGEST_SLEEP
         try:
             if coordinator:
@@ -106,6 +107,7 @@ class Host:
             self._bulletin.update(coordinator, self._awaiting)
             self._disk_error = ""
         except DISK_ERRORS as error:
+            self._require_sound_disk()
             if self._disk_error != str(error):
                 log.error("cannot write to %s, and will keep trying: %s", self._folder.path, error)
             self._disk_error = str(error)
@@ -114,6 +116,13 @@ class Host:
             self._close()
             return None
         return wait
+
+    def _require_sound_disk(self) -> None:
+        if self._database.is_in_doubt:
+            raise TrisaFedError(
+                f"the disk failed to sync {self._folder.path / 'run.db'}; check it, then start the"
+                " server again to resume"
+            )
 
     def _close(self) -> None:
         try:
@@ -161,9 +170,7 @@ class Host:
         layout = plan_layout(specs, self._settings.layers)
         model = GlobalModel(layout, read_weights(layout, state), self._settings)
         run = Run(self._folder, self._database, model)
-        self._coordinate(
-            run
-        )  # first, so that a wrong setting leaves no run behind to conflict with
+        self._coordinate(run)  # first, so that a wrong setting leaves no run behind
         try:
             run.store_first_snapshot()
         except DISK_ERRORS:

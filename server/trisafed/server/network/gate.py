@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -115,12 +115,14 @@ class Gate:
             self._requests.clear()
             for _ in range(_SWEEPS_PER_SECOND):
                 await asyncio.sleep(1 / _SWEEPS_PER_SECOND)
-                revoked = await asyncio.to_thread(self._access.revoked) if self._access else ()
-                for call in self._calls if revoked else ():
-                    if call.credential in revoked:
-                        call.interrupt(
-                            Unauthorized(f"the invite of '{call.name}' has been revoked")
-                        )
+                with suppress(*DISK_ERRORS):  # new calls report it, and sweeping has to go on
+                    await self._end_revoked_calls()
+
+    async def _end_revoked_calls(self) -> None:
+        revoked = await asyncio.to_thread(self._access.revoked) if self._access else ()
+        for call in self._calls if revoked else ():
+            if call.credential in revoked:
+                call.interrupt(Unauthorized(f"the invite of '{call.name}' has been revoked"))
 
 
 async def _abort(context: Context, error: TrisaFedError) -> None:

@@ -237,6 +237,8 @@ class Federation:
                 idle.append(name)
         if not idle:
             return []
+        if not self._training() and len(self._contributors()) < self._schedule.quorum:
+            busy = []  # a selector that keeps preferring them would leave the quorum out of reach
         selection = self._settings.selection
         pool = Pool(
             [self._candidate(name, now) for name in sorted(idle)],

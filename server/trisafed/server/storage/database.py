@@ -24,6 +24,8 @@ COMMIT;
 class Database:
     def __init__(self, folder: Path, create: bool = False) -> None:
         path = folder / "run.db"
+        # After a failed sync, a write that was rolled back may yet be found whole on the disk.
+        self.is_in_doubt = False
         missing = TrisaFedError(f"{folder} holds no run; give the server's --state folder")
         if not create and not path.exists():
             raise missing
@@ -47,9 +49,13 @@ class Database:
     def transaction(self, durable: bool = True) -> Iterator[None]:
         """All or nothing, and one view of the file. If durable, it survives a power cut too."""
         self._sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-        with self._sql:
-            self._sql.execute("BEGIN")
-            yield
+        try:
+            with self._sql:
+                self._sql.execute("BEGIN")
+                yield
+        except sqlite3.OperationalError as error:
+            self.is_in_doubt |= error.sqlite_errorcode == sqlite3.SQLITE_IOERR_FSYNC
+            raise
 
     def get(self, key: str) -> Any:
         row = self._sql.execute("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()

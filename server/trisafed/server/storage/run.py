@@ -97,9 +97,10 @@ class Run:
         return run
 
     def store(self, facts: Sequence[Fact]) -> None:
-        # No promise rests on a grant, so it need not wait for the disk.
-        durable = not all(isinstance(fact, Task | TaskDropped) for fact in facts)
-        with self.database.transaction(durable):
+        # No promise rests on a grant, so it need not wait for the disk. The first does: it tells a
+        # restart that task ids have been given out.
+        minor = all(isinstance(fact, Task | TaskDropped) for fact in facts)
+        with self.database.transaction(durable=not minor or self.state.began is None):
             for fact in facts:
                 record = _FACT.dump_json(fact).decode()
                 self.database.append_fact(record)
@@ -148,6 +149,12 @@ class Run:
         remove_others(self.folder.models, "snapshot-*", {name})
         self.folder.remove_uploads(update.file for update in self._folded)
         self._folded, self._facts = [], 0
+
+    def remove_unless_counted(self, update: Update) -> None:
+        """For an upload that has just been offered to the open round."""
+        counted = self.state.buffer and self.state.buffer[-1][1].file == update.file
+        if not (counted or self.database.is_in_doubt):
+            self.folder.remove_uploads([update.file])
 
     def remove_leftovers(self) -> None:
         """Delete what a crash cut short. Only while no upload is arriving."""
