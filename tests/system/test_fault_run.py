@@ -1,0 +1,41 @@
+"""The short form of `python -m benchmarks.faults`, and its audit."""
+
+from contextlib import closing
+
+import pytest
+import torch
+from benchmarks.faults.ledger import Entry, audit
+from benchmarks.faults.network import best_network
+from benchmarks.faults.run import FaultRun
+
+
+def test_no_receipted_update_is_lost_or_counted_twice(lab):
+    with closing(best_network(clients=3)) as network:
+        run = FaultRun(lab, network, clients=3, seed=1)
+        run.kill(12)
+        wrong = run.finish()
+    assert set(wrong.values()) == {0}, wrong
+    assert run.counts["receipts"] >= 100
+
+
+def closed(*tasks):
+    return {"damping": 1, "shares": [{"task": task, "weight": 1 / len(tasks)} for task in tasks]}
+
+
+@pytest.mark.parametrize(
+    ("rounds", "weights", "found"),
+    [
+        ([closed(1, 2)], [0.5, 0.5, 0, 0], set()),
+        ([closed(1, 2), closed(3)], [0.5, 0.5, 1, 0], set()),  # only its receipt was lost
+        ([closed(1)], [1, 0, 0, 0], {"lost in the history", "lost in the weights"}),
+        ([closed(1, 2)], [0.5, 0, 0, 0], {"lost in the weights"}),
+        ([closed(1, 2)], [0.5, 1, 0, 0], {"twice in the weights"}),
+        ([closed(1), closed(2), closed(2)], [1, 1, 0, 0], {"twice in the history"}),
+        ([closed(1, 2)], [0.5, 0.5, 0.5, 0], {"from nowhere"}),
+        ([closed(1, 2), closed(9)], [0.5, 0.5, 0, 0], {"from nowhere"}),
+    ],
+)
+def test_the_audit_finds_each_kind_of_fault(rounds, weights, found):
+    entries = [Entry(1, 0, receipt=True), Entry(2, 1, receipt=True), Entry(3, 2)]
+    counts = audit(entries, rounds, torch.tensor(weights, dtype=torch.float32))
+    assert {label for label, count in counts.items() if count} == found
