@@ -1,10 +1,7 @@
-"""Runs one system once, and measures it from outside, in the same way for all. Linux only."""
+"""Runs one system once, and measures it from outside, in the same way for all."""
 
 import json
 import os
-import re
-import socket
-import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -14,115 +11,140 @@ from statistics import median
 
 import numpy as np
 import psutil
-from benchmarks.exchange.catalogue import System
+from benchmarks.exchange.catalogue import SYSTEMS
+from benchmarks.exchange.network import Network, free_port, is_listening
+from benchmarks.exchange.processes import Gauge, Tree
 from benchmarks.exchange.systems.workload import Work
 
+FEWEST_ROUNDS = 3  # the first includes start-up, and the last only marks the end of the one before
+
 _SAMPLE_SECONDS = 0.2
+_NO_TELEMETRY = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    system: str
+    model: str
+    clients: int
+    rounds: int
+    link: float | None = None  # Mbit/s
 
 
 @dataclass(frozen=True)
 class Result:
-    round_seconds: float
+    round_seconds: float  # the median
+    rounds_seconds: list[float]
     server_cpu_seconds: float  # for each round
     server_mib: float
     client_mib: float
-    megabytes: float  # for each round, both ways
+    server_imports_mib: float | None  # known for the systems that announce it
+    client_imports_mib: float | None
+    megabytes: float  # for each round, both ways, over all clients
     error: float
 
 
-class Tree:
-    """A process with its descendants."""
-
-    def __init__(self, command, environment, log):
-        with log.open("w") as output:
-            self.root = psutil.Popen(
-                command, env=environment, cwd=log.parent, stdout=output, stderr=subprocess.STDOUT
-            )
-        self.log, self.peak_mib, self.cpu = log, 0.0, []
-        self._seen = {}
-
-    def sample(self):
-        peak = 0
-        with suppress(psutil.Error):
-            for process in [self.root, *self.root.children(recursive=True)]:
-                with suppress(psutil.Error, OSError, TypeError):
-                    status = Path(f"/proc/{process.pid}/status").read_text()
-                    peak += int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
-                    self._seen[process] = sum(process.cpu_times()[:2])
-        self.peak_mib = max(self.peak_mib, peak)
-        self.cpu.append((time.time(), sum(self._seen.values())))
-        if self.root.poll():
-            raise RuntimeError(f"{self.log.name} ended in failure:\n{self.log.read_text()[-3000:]}")
-
-    def kill(self):
-        for process in [*self._seen, self.root]:
-            with suppress(psutil.Error):
-                process.kill()
-        self.root.wait()
-
-
-def measure(system: System, model: str, clients: int, rounds: int, timeout: float) -> Result:
-    command = [system.python(), Path(__file__).parent / "systems" / system.script]
+def measure(case: Case, timeout: float) -> Result:
+    system = SYSTEMS[case.system]
+    if case.link and system.starts_clients:
+        raise RuntimeError("it starts its own clients, so they cannot be given links")
+    python, script = system.python(), Path(__file__).parent / "systems" / system.script
+    tasks = case.rounds * case.clients
+    gauges = {"server": Gauge(), "0": Gauge()}  # sampling every client would slow the work
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        work = Work(model, clients, rounds, str(folder), "127.0.0.1", _free_port())
-        environment = os.environ | {
-            "EXCHANGE_WORK": json.dumps(asdict(work)),
-            "FLWR_TELEMETRY_ENABLED": "0",
-        }
-        trees, deadline = [], time.monotonic() + timeout
+        network = Network(stack, case.link)
+        work = Work(case.model, case.clients, case.rounds, str(folder), network.host, free_port())
+        environment = _environment(work, python)
+        trees, deadline = {}, time.monotonic() + timeout
 
-        def start(role):
-            trees.append(
-                Tree([*command, role, system.variant], environment, folder / f"{role}.log")
-            )
-            stack.callback(trees[-1].kill)
+        def start(role, prefix):
+            command = [*prefix, python, script, role, system.variant]
+            trees[role] = stack.enter_context(Tree(command, environment, folder / f"{role}.log"))
+
+        def processes(role):
+            family = trees[role].processes() if role in trees else []
+            if not system.starts_clients:
+                return family
+            with suppress(psutil.Error, KeyError):
+                return [psutil.Process(_announced(folder, role)["pid"])]
+            return []
+
+        def progress():
+            return f"{len(_lines(folder))} of {tasks} tasks began"
 
         def wait_until(condition):
-            while not condition():
+            done = False
+            while not done:
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"{system.script} took over {timeout} s")
+                    raise TimeoutError(progress() + trees["server"].tail())
                 time.sleep(_SAMPLE_SECONDS)
-                for tree in trees[:2]:  # sampling every client would take time from the work
-                    tree.sample()
+                done = trees["server"].root.poll() is not None or condition()
+                for role, gauge in gauges.items():
+                    gauge.sample(processes(role))
+                for tree in trees.values():
+                    tree.require_no_failure()
 
-        start("server")
-        wait_until(lambda: (folder / "ready").exists() and _is_listening(work))
-        for number in range(clients):
-            start(str(number))
-        wait_until(lambda: trees[0].root.poll() is not None)
-        records = [json.loads(line) for log in folder.glob("client-*.jsonl") for line in log.open()]
-    return _summarise(records, work, system, server=trees[0], client=trees[1])
+        start("server", network.server)
+        if not system.starts_clients:
+            pid = trees["server"].root.pid
+            wait_until(lambda: (folder / "ready").exists() and is_listening(pid, work.port))
+            for number in range(case.clients):
+                start(str(number), network.client(number))
+        wait_until(lambda: not system.exits and len(_lines(folder)) >= tasks)
+        records = [json.loads(line) for line in _lines(folder)]
+        if len(records) != tasks:
+            raise RuntimeError(progress() + trees["server"].tail())
+        imports = [_announced(folder, role).get("mib") for role in gauges]
+    return _summarise(case, records, *gauges.values(), imports)
 
 
-def _summarise(records, work, system, server, client) -> Result:
-    if len(records) != work.rounds * work.clients:
-        raise RuntimeError(f"{system.script} ran {len(records)} tasks, not one a client and round")
+def _environment(work: Work, python: Path) -> dict[str, str]:
+    kept = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+    return kept | {
+        **_NO_TELEMETRY,
+        "EXCHANGE_WORK": json.dumps(asdict(work)),
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(Path(__file__).parent / "systems"),
+        "HOME": work.folder,  # peers leave settings and logs there
+        "TMPDIR": work.folder,
+    }
+
+
+def _announced(folder: Path, role: str) -> dict[str, float]:
+    path = folder / f"{role}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _lines(folder: Path) -> list[str]:
+    return [line for log in folder.glob("client-*.jsonl") for line in log.read_text().splitlines()]
+
+
+def _summarise(case, records, server, client, imports) -> Result:
     (error,) = (record["error"] for record in records if "error" in record)
-    if not error <= system.tolerance:
-        raise RuntimeError(f"{system.script} ended with a model that is off by {error}")
-    # A round starts when its first client has the model. The first includes start-up.
-    starts = [
-        min((record for record in records if record["round"] == number), key=lambda r: r["time"])
-        for number in range(2, work.rounds + 1)
-    ]
-    first, last, count = starts[0], starts[-1], len(starts) - 1
-    cpu_first, cpu_last = np.interp([first["time"], last["time"]], *zip(*server.cpu, strict=True))
+    if not error <= SYSTEMS[case.system].tolerance:
+        raise RuntimeError(f"the final model is off by {error:.3g} of the way that it moved")
+    rounds = [[r for r in records if r["round"] == number] for number in range(2, case.rounds + 1)]
+    # A round starts when its first client has the model.
+    starts = [min(tasks, key=lambda task: task["time"]) for tasks in rounds]
+    times = [start["time"] for start in starts]
+    # A shaped client counts its own link. On loopback, any one of them sees all traffic.
+    before, after = (rounds[0], rounds[-1]) if case.link else (starts[:1], starts[-1:])
+    moved = sum(task["bytes"] for task in after) - sum(task["bytes"] for task in before)
+    cpu_before, cpu_after = np.interp([times[0], times[-1]], *zip(*server.cpu, strict=True))
+    seconds = np.diff(times).tolist()
     return Result(
-        round_seconds=median(np.diff([start["time"] for start in starts])),
-        server_cpu_seconds=(cpu_last - cpu_first) / count,
-        server_mib=server.peak_mib,
-        client_mib=client.peak_mib,
-        megabytes=(last["bytes"] - first["bytes"]) / count / 1e6,
-        error=error,
+        median(seconds),
+        seconds,
+        float(cpu_after - cpu_before) / len(seconds),
+        server.peak_mib,
+        client.peak_mib,
+        *imports,
+        moved / len(seconds) / 1e6,
+        error,
     )
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def _is_listening(work: Work) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((work.host, work.port)) == 0

@@ -1,4 +1,7 @@
-"""Flower's direct API, with in-place aggregation and no evaluation rounds."""
+"""Flower's direct API, with in-place aggregation and no evaluation rounds.
+
+It has no polling, checkpoints or streaming to set, and imports no torch.
+"""
 
 import sys
 from pathlib import Path

@@ -16,6 +16,7 @@ folder = Path(work.folder)
 
 
 def build():
+    work.announce(role)
     return torch.nn.ParameterList(map(torch.from_numpy, work.initial()))
 
 

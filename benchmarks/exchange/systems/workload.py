@@ -1,6 +1,7 @@
 """The work that every system does, and the record that its clients keep. It needs numpy alone."""
 
 import json
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -32,6 +33,18 @@ SHAPES = {
 }
 
 
+def initial(model: str):
+    """The model, one array at a time."""
+    for seed, shape in enumerate(SHAPES[model]):
+        array = np.random.default_rng(seed).standard_normal(shape, np.float32)
+        array *= 0.05
+        yield array
+
+
+def model_mib(model: str) -> float:
+    return 4 * sum(map(math.prod, SHAPES[model])) / 2**20
+
+
 @dataclass(frozen=True)
 class Work:
     model: str
@@ -50,16 +63,21 @@ class Work:
         return f"{self.host}:{self.port}"
 
     def initial(self):
-        """The model, one array at a time."""
-        for seed, shape in enumerate(SHAPES[self.model]):
-            array = np.random.default_rng(seed).standard_normal(shape, np.float32)
-            array *= 0.05
-            yield array
+        return initial(self.model)
+
+    def announce(self, role: str | int) -> None:
+        """Say which process plays this role, and what it holds before it has built a model."""
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        record = {"pid": os.getpid(), "mib": pages * os.sysconf("SC_PAGE_SIZE") / 2**20}
+        draft = Path(self.folder) / f"{role}.draft"
+        draft.write_text(json.dumps(record))
+        draft.replace(draft.with_suffix(".json"))
 
     def train(self, client: int, round_number: int, arrays: list[np.ndarray]) -> None:
         """A client's whole task, in place. `round_number` counts from 1."""
-        record = {"round": round_number, "time": time.time(), "bytes": _bytes_on_interfaces()}
-        if client == 0 and round_number == self.rounds:
+        record = {"client": client, "round": round_number, "time": time.time()}
+        record["bytes"] = _bytes_on_interfaces()
+        if client == self.clients - 1 and round_number == self.rounds:
             moved = STEP * (round_number - 1)
             pairs = zip(arrays, self.initial(), strict=True)
             record["error"] = (
@@ -67,8 +85,11 @@ class Work:
             )
         with (Path(self.folder) / f"client-{client}.jsonl").open("a") as file:
             print(json.dumps(record), file=file)
+        # The steps differ and average STEP. Were they equal, a lost update would not show, and a
+        # store that goes by content would take one upload for all.
+        step = STEP * (0.5 + (client + 0.5) / self.clients)
         for array in arrays:
-            array += STEP
+            array += step
 
 
 def _bytes_on_interfaces() -> int:
