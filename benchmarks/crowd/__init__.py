@@ -1,0 +1,1 @@
+"""Many connected clients, each on a connection of its own."""
