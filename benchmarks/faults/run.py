@@ -1,6 +1,7 @@
 """The faults, in episodes. After each, every client has to earn a new receipt."""
 
 import random
+import re
 import signal
 import sys
 import time
@@ -85,7 +86,9 @@ class FaultRun:
         self.counts["rounds"] = len(rounds)
         self.counts["receipts"] = sum(entry.receipt is True for entry in entries)
         self.counts["submits cut off by a kill"] = sum(entry.receipt is None for entry in entries)
-        self.counts["submits refused"] = sum(entry.receipt is False for entry in entries)
+        for process in self._lab.processes:
+            for reason in re.findall("the update was not counted: (.*)", process.log):
+                self.counts[f"submits refused: {reason}"] += 1
         return audit(entries, rounds, weights) | {
             "clients with another final model": sum(not torch.equal(w, weights) for w in finals),
             "uploads left on disk": len(list(self._state.glob("uploads/*"))),

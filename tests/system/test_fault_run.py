@@ -7,6 +7,8 @@ import torch
 from benchmarks.faults.ledger import Entry, audit
 from benchmarks.faults.network import best_network
 from benchmarks.faults.run import FaultRun
+from benchmarks.soak import small
+from tests.models import adding
 
 
 def test_no_receipted_update_is_lost_or_counted_twice(lab):
@@ -16,6 +18,17 @@ def test_no_receipted_update_is_lost_or_counted_twice(lab):
         wrong = run.finish()
     assert set(wrong.values()) == {0}, wrong
     assert run.counts["receipts"] >= 100
+
+
+def test_replay_under_the_defaults_gives_the_very_model_that_clients_hold(lab):
+    """The fault run does without the average, pacing and rounding, which would blur its tally."""
+    server = lab.server(small, "--rounds", 30, "--min-clients", 6, "--keep-serving")
+    clients = [server.client(f"c{n}", small, adding(1 + n / 7)) for n in range(6)]
+    finals = [client.result()["late"] for client in clients]
+    server.kill()
+    assert any(share["staleness"] for record in server.rounds() for share in record["shares"])
+    exported = server.exported()["late"]
+    assert all(torch.equal(final, exported) for final in finals)
 
 
 def closed(*tasks):
