@@ -62,7 +62,7 @@ async def crowd(server: Server, clients: int, seconds: float) -> dict[str, float
         result = await watch(server, seconds)
         for device in devices:
             device.cancel()
-    return result
+    return result | {"retries": fleet.retries}
 
 
 def require_right_model(state: Path, preset: str) -> None:
@@ -95,7 +95,7 @@ def main() -> None:
     options = parser.parse_args()
     allow_many_connections()
     header = ["preset", "connections", "updates a second", "server CPU ms an update"]
-    print(markdown([*header, "server MiB", "clients' CPU"], []))
+    print(markdown([*header, "server MiB", "clients' CPU", "retries"], []))
     results = []
     for preset in options.presets:
         for clients in options.clients:
@@ -105,7 +105,8 @@ def main() -> None:
             print(
                 f"| {preset} | {run['connections']:,} | {figure(run['updates_per_second'])}"
                 f" | {figure(cost)} ({figure(cost / first['server_cpu_ms'])}×)"
-                f" | {figure(run['server_mib'])} | {run['clients_cpu_share']:.0%} |",
+                f" | {figure(run['server_mib'])} | {run['clients_cpu_share']:.0%}"
+                f" | {run['retries']:,} |",
                 flush=True,
             )
             if options.json:

@@ -3,6 +3,7 @@
 Each pulls what it lacks and throws it away, then pushes a step that was encoded once for all.
 """
 
+import asyncio
 from collections.abc import Callable
 
 import grpc
@@ -24,6 +25,7 @@ from trisafed.common.protocol import (
 from trisafed.common.tensors import describe
 
 _EXAMPLES = 100
+_PASSING = ("RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "CANCELLED")
 _OPTIONS = [
     *channel_options(ping_seconds=15, answer_seconds=30),
     ("grpc.use_local_subchannel_pool", 1),  # or they would all share one connection
@@ -38,10 +40,10 @@ class Fleet:
         self._tensors = list(map(spec_to_proto, describe(model)))
         self._layout: Layout = ()
         self._steps: dict[tuple[int, str], list[bytes]] = {}
-        self.joined = 0
+        self.joined = self.retries = 0
 
     async def device(self, name: str, goes_on: Callable[[pb.Task], bool] = bool) -> None:
-        """Does tasks until `goes_on` declines one. Any refusal or broken call is raised."""
+        """Does tasks until `goes_on` declines one. A refusal or a lost server is raised."""
         headers, held = [(NAME_HEADER, name.encode())], {}
         async with grpc.aio.insecure_channel(self._address, _OPTIONS) as channel:
             activate = channel.stream_stream(
@@ -51,6 +53,18 @@ class Fleet:
             )
             pull = channel.unary_stream(f"/{SERVICE}/PullModel", pb.PullRequest.SerializeToString)
             push = channel.stream_unary(f"/{SERVICE}/PushUpdate")
+
+            async def download():
+                header = None
+                async for data in pull(pb.PullRequest(held=held.values()), metadata=headers):
+                    header = header or pb.ModelChunk.FromString(data).header
+                for part in header.parts:
+                    held[part.group, part.meaning == pb.Part.ANCHOR] = part.stamp
+                return header.version
+
+            async def upload(task, version):
+                await push(self._update(task, version), metadata=headers)
+
             stream = activate(metadata=headers, wait_for_ready=True)
             await stream.write(pb.ClientMessage(hello={"session": name, "tensors": self._tensors}))
             welcome = (await stream.read()).welcome
@@ -60,12 +74,19 @@ class Fleet:
             while task := (await stream.read()).task:
                 if not goes_on(task):
                     return
-                header = None
-                async for data in pull(pb.PullRequest(held=held.values()), metadata=headers):
-                    header = header or pb.ModelChunk.FromString(data).header
-                for part in header.parts:
-                    held[part.group, part.meaning == pb.Part.ANCHOR] = part.stamp
-                await push(self._update(task, header.version), metadata=headers)
+                version = await self._persist(download)
+                await self._persist(upload, task, version)
+
+    async def _persist(self, call, *arguments):
+        """Tries again where the protocol says to, as a real client does."""
+        while True:
+            try:
+                return await call(*arguments)
+            except grpc.aio.AioRpcError as error:
+                if error.code().name not in _PASSING:
+                    raise
+                self.retries += 1
+                await asyncio.sleep(0.1)
 
     def _update(self, task: pb.Task, version: int):
         parts = [

@@ -32,8 +32,7 @@ class Network:
         pid = self._hold([*self.server, "unshare", "--net"])
         own, link = f"10.77.{1 + number // 250}.{1 + number % 250}", f"link{number}"
         _run(self.server, f"ip link add {link} type veth peer name shaped netns {pid}")
-        # The bucket holds two of the kernel's 64 KiB segments, or 10 ms of a fast link.
-        burst = max(2**17, int(self._mbit * 1e6 / 8 / 100))
+        burst = max(2**13, int(self._mbit * 1e6 / 8 / 100))  # 10 ms, and never below a few packets
         for side, device, near, far in (
             (self.server, link, _SERVER, own),
             (_enter(pid), "shaped", own, _SERVER),
