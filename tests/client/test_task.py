@@ -5,19 +5,23 @@ from tests.models import three
 from trisafed.client import Client, TrisaFedError
 
 
-def test_the_label_prior_is_the_log_of_the_smoothed_shares(lab):
+def test_the_label_prior_lowers_only_the_missing_classes(lab):
     server = lab.server(three)
-    for task in Client(model=three(), labels=lambda: [0, 0, 0, 0, 1], **server.access("a")):
-        assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx(
-            [5 / 8, 2 / 8, 1 / 8]
-        )
-        assert task.with_prior(torch.zeros(4)).exp().tolist() == pytest.approx([2 / 5] * 4)
-        assert task.with_prior(torch.zeros(1, 2, 5, 5))[0, :, 4, 4].exp().tolist() == pytest.approx(
-            [5 / 7, 2 / 7]
-        )
+    for task in Client(model=three(), labels=lambda: [0] * 7 + [1], **server.access("a")):
+        # The classes that it holds have 4 examples on average, and 1/√4 is a half.
+        assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 0.5])
+        pixel = task.with_prior(torch.zeros(1, 4, 5, 5))[0, :, 4, 4]
+        assert pixel.exp().tolist() == pytest.approx([1, 1, 0.5, 0.5])
+        assert task.with_prior(torch.zeros(4)).tolist() == [0] * 4
         assert (task.round, task.epochs, task.batch_size, task.lr) == (1, 1, 32, 0.05)
         assert task.proximal() == 0
         break
+
+
+def test_a_device_with_one_class_lowers_none(lab):
+    server = lab.server(three)
+    task = next(iter(Client(model=three(), labels=lambda: [1] * 9, **server.access("a"))))
+    assert task.with_prior(torch.zeros(1, 3)).tolist() == [[0, 0, 0]]
 
 
 def test_a_run_without_the_prior_leaves_logits_alone(lab):

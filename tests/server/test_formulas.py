@@ -56,7 +56,7 @@ def test_only_a_round_much_staler_than_usual_is_damped():
     [
         ("basic", 0, "........FF........FF"),
         ("paper", 0, "..F..F..F"),
-        ("trisafed", 37, "FFF..F..F"),
+        ("trisafed", 97, "FFF..F..F"),
         ("fedavg", 95, "FFFFFFFFF"),
     ],
 )
@@ -68,7 +68,7 @@ def test_the_mlu_schedule(preset, first, expected):
 
 def shallow_layers(model, **settings):
     specs = describe(model)
-    deep = deep_tensors(specs, Layers(**settings))
+    deep = deep_tensors(specs, Layers(min_deep=0, **settings))
     return sorted({spec.name.rpartition(".")[0] for spec in specs if spec.name not in deep})
 
 

@@ -71,7 +71,8 @@ def test_a_torch_optimizer_steps_the_server_and_survives_a_restart(lab):
 
 
 def test_the_averaged_model_is_deployed_while_clients_train_on_the_raw_one(lab):
-    server = lab.server(three, "--rounds", 3, settings={"averaging.decay": 0.125})
+    settings = {"averaging.decay": 0.125, "averaging.catch_up": False}
+    server = lab.server(three, "--rounds", 3, settings=settings)
     seen = lab.folder / "seen"
 
     def work(task, model):

@@ -1,5 +1,6 @@
 """One turn of the training loop."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -83,10 +84,11 @@ class Task:
         return self._training.proximal / 2 * sum(distances[1:], distances[0])
 
     def with_prior(self, logits: Tensor) -> Tensor:
-        """The logits plus the log of each class's share of the local labels, for the loss.
+        """The logits for the loss, with those of the classes that this device lacks lowered.
 
-        The model then need not unlearn the classes that this device lacks. Classes lie along
-        dimension 1. The logits stay as they are without `labels`, or if the run has no label prior.
+        The model then need not unlearn those classes. The others keep their logits, so that it
+        still learns how common each is. Classes lie along dimension 1. Nothing changes without
+        `labels`, on a device with one class, or if the run has no label prior.
         """
         if not (self._training.label_prior and self._census.counts):
             return logits
@@ -111,5 +113,10 @@ def _log_prior(counts: Mapping[str, int], outputs: int) -> Tensor:
         raise TrisaFedError(
             f"the label prior needs labels that number the model's {outputs} outputs, not {label!r}"
         )
-    logs = torch.tensor([counts.get(number, 0) + 1.0 for number in numbers]).log()
-    return logs[1:] - logs[:1] if outputs == 1 else logs.log_softmax(0)
+    if len(counts) < 2:
+        return torch.zeros(outputs)  # with all others lowered there would be nothing to learn
+    # The log of every class's share would teach the model that all are equally common. A missing
+    # class goes half way down to a count of one: any lower, and classes that no site holds together
+    # are slow to be told apart.
+    lowered = -math.log(sum(counts.values()) / len(counts)) / 2
+    return torch.tensor([0.0 if number in counts else lowered for number in numbers[:outputs]])

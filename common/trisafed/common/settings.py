@@ -94,7 +94,8 @@ class Selection(Section):
 class Layers(Section):
     phase: PositiveInt = 3
     full: PositiveInt = 1
-    warmup: NonNegativeInt = 40
+    warmup: NonNegativeInt = 100
+    min_deep: NonNegativeInt = 2**16
     shallow_share: Share = 0.25
     shallow_head: bool = True
     shallow: Words = ()
@@ -129,10 +130,12 @@ class Optimizer(Section):
     tau: PositiveFloat = 1e-3
     form: Literal["corrected", "reddi"] = "corrected"
     options: dict[str, Any] = {}
+    pace_stale: bool = True
 
 
 class Averaging(Section):
     decay: Decay = 0.8
+    catch_up: bool = True
 
 
 class Wire(Section):

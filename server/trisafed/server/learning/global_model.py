@@ -1,6 +1,7 @@
 """The global model, its optimizer and its moving average."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -8,9 +9,13 @@ import numpy as np
 from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.settings import Settings
 from trisafed.server.learning.aggregation import Fold, Gradient, Maximum, Mean
-from trisafed.server.learning.optimizers import build_optimizer
+from trisafed.server.learning.optimizers import Paced, build_optimizer
 from trisafed.server.learning.uploads import read_back, section_of
 from trisafed.server.rules.facts import RoundClosed, Update
+
+# Between these cosines, the average goes from its whole memory to next to none.
+_WANDERING, _STRAIGHT = 0.4, 0.7
+_LEAST_DECAY = 1 / 64  # the lag that is left shows which way the model was going
 
 
 class GlobalModel:
@@ -18,7 +23,8 @@ class GlobalModel:
         self.layout = layout
         self.weights = weights  # what clients train on
         self.holds_values = settings.weighting.average == "parameters"
-        self._decay = settings.averaging.decay
+        self._decay, self._catch_up = settings.averaging.decay, settings.averaging.catch_up
+        self._pace_stale = settings.optimizer.pace_stale
         self.averages = {
             index: weights[index].copy()
             for index, group in enumerate(layout)
@@ -27,7 +33,7 @@ class GlobalModel:
         self._gradients = {
             index: group.zeros() for index, group in enumerate(layout) if group.role is Role.TRAINED
         }
-        self.optimizer = build_optimizer(settings.optimizer, layout, weights)
+        self.optimizer = Paced(build_optimizer(settings.optimizer, layout, weights), layout)
 
     @property
     def deployed(self) -> list[Array]:
@@ -52,8 +58,12 @@ class GlobalModel:
                     folds[index].add(piece, values, share.weight / totals[index], shrink)
         for fold in folds.values():
             fold.finish()
-        self.optimizer.step({i: array for i, array in self._gradients.items() if i in folds})
-        self._average(closed.round)
+        gradients = {index: array for index, array in self._gradients.items() if index in folds}
+        lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s, _ in counted)
+        # Late updates agree with one another even while the model swings, so they prove nothing.
+        heading = self._heading(gradients) if self._catch_up and self._decay and not lateness else 0
+        self.optimizer.step(gradients, now=1 - lateness if self._pace_stale else 1)
+        self._average(closed.round, heading)
         return set(folds)
 
     def _fold(self, index: int, closed: RoundClosed) -> Fold:
@@ -66,10 +76,31 @@ class GlobalModel:
         # A late update counted from an older value, and must not set a counter back.
         return Maximum(current, may_fall=not any(share.staleness for share in closed.shares))
 
+    @np.errstate(all="ignore")
+    def _heading(self, gradients: Mapping[int, Array]) -> float:
+        """The cosine between the clients' change and the way from the average to the model."""
+        along = lead_squared = change_squared = 0.0
+        for index, gradient in gradients.items():
+            for piece in self.layout[index].pieces():
+                lead, change = (
+                    self.weights[index][piece] - self.averages[index][piece],
+                    gradient[piece],
+                )
+                # Unlike BLAS, einsum starts no threads.
+                along -= float(np.einsum("i,i", lead, change))
+                lead_squared += float(np.einsum("i,i", lead, lead))
+                change_squared += float(np.einsum("i,i", change, change))
+        lengths = math.sqrt(lead_squared * change_squared)
+        return along / lengths if 0 < lengths < math.inf else 0
+
     @np.errstate(invalid="ignore")
-    def _average(self, rounds: int) -> None:
+    def _average(self, rounds: int, heading: float) -> None:
         # The memory is short at first, while the model still improves with every round.
         decay = min(self._decay, (rounds - 1) / (rounds + 9))
+        # A model that keeps going one way has no noise to average out, and a memory only lags.
+        decay = float(
+            np.interp(heading, [_WANDERING, _STRAIGHT], [decay, min(decay, _LEAST_DECAY)])
+        )
         for index, average in self.averages.items():
             for piece in self.layout[index].pieces():
                 current = self.weights[index][piece]

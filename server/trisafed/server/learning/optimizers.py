@@ -131,6 +131,40 @@ class Piecewise:
         }
 
 
+class Paced:
+    """Hands a stale round's change to the optimizer partly now, and the rest over later rounds.
+
+    Clients that start from the same error each correct it. Taken whole, their late corrections
+    overshoot, and the model swings ever wider. Dropping the excess instead would slow all the
+    learning that does not overshoot.
+    """
+
+    def __init__(self, optimizer: ServerOptimizer, layout: Layout) -> None:
+        self._optimizer, self._layout = optimizer, layout
+        self._held: dict[int, Array] = {}
+
+    def step(self, gradients: Mapping[int, Array], now: float) -> None:
+        """`now` is the share to take at once."""
+        # What is released comes later still, and any faster would start the swing anew.
+        release = 0.3 * min(now, 0.5) ** 2
+        for index, gradient in gradients.items():
+            if now < 1 and index not in self._held:
+                self._held[index] = np.zeros_like(gradient)
+            for piece in self._layout[index].pieces() if index in self._held else ():
+                held = self._held[index][piece]
+                kept = (1 - now) * gradient[piece] - release * held
+                held += kept
+                gradient[piece] -= kept
+        self._optimizer.step(gradients)
+
+    def state(self) -> Any:
+        return {"held": self._held, "optimizer": self._optimizer.state()}
+
+    def restore(self, state: Any) -> None:
+        self._held = {int(index): tensor.numpy() for index, tensor in state["held"].items()}
+        self._optimizer.restore(state["optimizer"])
+
+
 def build_optimizer(
     settings: Optimizer, layout: Layout, weights: Sequence[Array]
 ) -> ServerOptimizer:

@@ -47,10 +47,18 @@ def deep_tensors(specs: Sequence[TensorSpec], settings: Layers) -> set[str]:
     named_shallow = matching(specs, settings.shallow, "layers.shallow")
     named_deep = matching(specs, settings.deep, "layers.deep")
     layers = _shallow_layers(trained, settings)
-    automatic = {spec.name for spec in trained if _layer(spec) not in layers}
+    late = [spec for spec in trained if _layer(spec) not in layers]
+    automatic = {spec.name for spec in late} if _saves_much(late, specs, settings) else set()
     everything = {spec.name for spec in trained}
     deep = ((automatic - named_shallow) | named_deep) & everything
     return set() if deep == everything else deep  # a round has to carry something
+
+
+def _saves_much(late: Sequence[TensorSpec], specs: Sequence[TensorSpec], settings: Layers) -> bool:
+    """Dropping deep changes slows learning, which small models and adapters get little for."""
+    values = sum(spec.values for spec in late)
+    frozen = sum(spec.values for spec in specs if spec.role is Role.FROZEN)
+    return not settings.min_deep or values >= max(settings.min_deep, frozen // 10)
 
 
 def _layer(spec: TensorSpec) -> str:
