@@ -28,7 +28,8 @@ from trisafed.server.storage.database import Database
 _VISITORS = 4
 _ROUNDS_A_CHANGE = 20
 # How far the last fifth of the run may lie above the second. The first is for caches to fill.
-_SLACK = {"MB": 2, "threads": 2, "descriptors": 3, "files": 16, "kB": 500, "objects": 1000}
+# Objects rise and fall by thousands between full collections; one leaked a round would add 6,000.
+_SLACK = {"MB": 2, "threads": 2, "descriptors": 3, "files": 16, "kB": 500, "objects": 5000}
 
 
 def small():
@@ -53,6 +54,10 @@ def _publish_heap():
 
 def watched():
     """The model of a process whose heap is measured."""
+    # pathlib interns each file's name, and that churn makes CPython double its table of such
+    # strings once, by 2 MB, at some late round. Have it happen now, so that the check stays tight.
+    for number in range(200_000):
+        sys.intern(f"passing {number}")
     threading.Thread(target=_publish_heap, daemon=True).start()
     return small()
 
