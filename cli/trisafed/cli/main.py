@@ -162,10 +162,10 @@ def invite(
     ] = False,
 ) -> None:
     """Write the file that lets a device in."""
-    from trisafed.cli.records import Records
+    from trisafed.server.network.access import Access
 
     out = out or Path(f"{name}.invite")
-    with closing(Records(state)) as access:
+    with closing(Access(state)) as access:
         if exist_ok and out.exists():
             print(f"Kept {out}, which points to {access.confirm(name, out, devices).address}.")
             return
@@ -206,8 +206,8 @@ def health(
 ) -> None:
     """Exit 0 if the server answers a gRPC health check, and 1 if not."""
     from trisafed.cli.health import require_serving
-    from trisafed.cli.records import Records
     from trisafed.common.invite import Invite
+    from trisafed.server.network.access import Access
 
     if insecure:
         if invite or not server:
@@ -217,8 +217,8 @@ def health(
         trust = Invite.load(invite)
         require_serving(server or trust.address, trust, timeout)
     else:
-        with closing(Records(state)) as records:
-            entrance = records.entrance()
+        with closing(Access(state)) as access:
+            entrance = access.entrance()
         require_serving(server or entrance.address, entrance, timeout)
     print("serving")
 

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from trisafed.client.memory import claim_device_secret
+from trisafed.common.dialling import details_of, dial
 from trisafed.common.errors import NameTaken, Refused, TrisaFedError, Unauthorized
 from trisafed.common.invite import Invite
 from trisafed.common.protocol import (
@@ -21,7 +23,6 @@ from trisafed.common.protocol import (
     channel_options,
     check_name,
 )
-from trisafed.common.settings import check_address
 
 log = logging.getLogger("trisafed")
 
@@ -57,7 +58,7 @@ class Connection:
         if insecure:
             if not name:
                 raise TrisaFedError("without an invite, a client needs a name")
-            self.address, self._name = _checked_address(str(server)), check_name(name)
+            self.address, self._name = str(server), check_name(name)
         else:
             self._invite = _read_invite(Path(server), name)
             self.address = self._invite.address
@@ -70,25 +71,16 @@ class Connection:
             ("grpc.enable_retries", 0),  # ours suffice, and gRPC's would buffer each upload
             ("grpc.use_local_subchannel_pool", 1),  # clients in one process do not share a socket
         ]
-        host = self.address.rpartition(":")[0]
-        if host in ("localhost", "[::1]") or host.startswith("127."):
-            options.append(("grpc.enable_http_proxy", 0))
         self._closed = threading.Event()
+        self._channel = dial(self.address, self._invite, options)
         self._headers: list[tuple[str, str | bytes]]
         if (invite := self._invite) is None:
             self._headers = [(NAME_HEADER, self._name.encode())]
-            self._channel = grpc.insecure_channel(self.address, options)
             return
         self._headers = [("authorization", f"Bearer {invite.secret}")]
         if invite.fleet:
             secret, self._device_lock = claim_device_secret(self._state, invite.secret)
             self._headers.append((DEVICE_HEADER, secret))
-        if invite.server_name:
-            options.append(("grpc.ssl_target_name_override", invite.server_name))
-        trusted = grpc.ssl_channel_credentials(
-            invite.authority.encode() if invite.authority else None
-        )
-        self._channel = grpc.secure_channel(self.address, trusted, options)
 
     def close(self) -> None:
         self._closed.set()
@@ -103,7 +95,10 @@ class Connection:
         return self._call(self._channel.unary_stream, "PullModel", request)  # type: ignore[no-any-return]
 
     def push(self, chunks: Iterator[bytes]) -> bytes:
-        return self._call(self._channel.stream_unary, "PushUpdate", chunks)  # type: ignore[no-any-return]
+        first, second = next(chunks), next(chunks, None)
+        if second is None:  # the same on the wire, but gRPC starts no thread for it
+            return self._call(self._channel.unary_unary, "PushUpdate", first)  # type: ignore[no-any-return]
+        return self._call(self._channel.stream_unary, "PushUpdate", chain([first, second], chunks))  # type: ignore[no-any-return]
 
     def agree(self, request: bytes) -> bytes:
         return self._call(self._channel.unary_unary, "AgreeOnData", request)  # type: ignore[no-any-return]
@@ -150,7 +145,7 @@ class Connection:
         """Raises if trying again cannot help."""
         if self._closed.is_set():
             raise Closed
-        details = "".join(filter(str.isprintable, error.details() or ""))
+        details = details_of(error)
         if error.code() is grpc.StatusCode.UNIMPLEMENTED:
             details = f"{self.address} is not a TrisaFed server of this version"
         if error.code() in _FINAL:
@@ -172,13 +167,6 @@ class Connection:
         return (
             f"cannot reach the server at {self.address} ({details.rpartition('error: ')[2]}{hint})"
         )
-
-
-def _checked_address(address: str) -> str:
-    try:
-        return check_address(address)
-    except ValueError as error:
-        raise TrisaFedError(str(error)) from None
 
 
 def _read_invite(path: Path, name: str | None) -> Invite:

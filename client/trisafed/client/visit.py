@@ -54,10 +54,10 @@ class Visit:
         self._replica = Replica(self._model, layout_from_proto(welcome.groups))
         self._memory = Memory(self._state, welcome.run, welcome.name)
         self._replica.restore_local_layers(self._memory.local_layers())
-        self._refresh_report()
         return welcome.name
 
     def tasks(self) -> Iterator[Task]:
+        self._refresh_report()
         try:
             while not (message := self._wait()).HasField("finish"):
                 if self.link.finished.is_set():
@@ -151,6 +151,7 @@ class Visit:
         except Closed:
             raise self.link.failure or TrisaFedError("the loop over tasks has ended") from None
         except Refused as refusal:
+            self._replica.forget_residuals()
             level = logging.INFO if self.link.finished.is_set() else logging.WARNING
             log.log(level, "the update was not counted: %s", refusal)
             self.link.send(pb.ClientMessage(skip=pb.Skip(task=task.id)))

@@ -59,4 +59,4 @@ def unframe(data: bytes, kind: type[Chunk]) -> tuple[Chunk, Sequence[bytes | mem
     if len(data) > 4 and len(prefix := _prefix(len(data) - 4)) == 4 and data.startswith(prefix):
         return kind(), [memoryview(data)[4:]]
     chunk = parse(data, kind)
-    return chunk, list(chunk.pieces)
+    return chunk, chunk.pieces

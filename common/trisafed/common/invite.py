@@ -12,14 +12,19 @@ from trisafed.common.settings import Address
 _MAX_CHARACTERS = 2**20
 
 
-class Invite(BaseModel, frozen=True):
-    format: Literal[1] = 1
-    name: str
+class Entrance(BaseModel, frozen=True):
+    """How to reach and recognise a server: the part that all of its invites share."""
+
     address: Address
-    secret: str = Field(repr=False, pattern=r"^[A-Za-z0-9_-]+$")
-    fleet: bool = False
     authority: str | None = None  # PEM. Without it, the public authorities are trusted.
     server_name: str | None = None  # Without it, the certificate must name the address's host.
+
+
+class Invite(Entrance, frozen=True):
+    format: Literal[1] = 1
+    name: str
+    secret: str = Field(repr=False, pattern=r"^[A-Za-z0-9_-]+$")
+    fleet: bool = False
 
     def save(self, path: Path) -> None:
         write_private(path, self.model_dump_json(indent=2) + "\n")

@@ -42,6 +42,7 @@ class Coordinator:
         self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
         self.errors: dict[str, str] = {}  # the last refusal of each client
         self._peers: dict[str, Peer] = {}
+        self._scorers: set[Peer] = set()
         self._epoch = time.monotonic() - run.state.clock  # it stands while the server is down
         self._leave_by = float("inf")
         if run.state.began is not None:
@@ -62,6 +63,8 @@ class Coordinator:
             self.rules.report(peer.name, report)
             return
         self._peers[peer.name] = peer
+        if peer.evaluates:
+            self._scorers.add(peer)
         self.rules.arrive(peer.name, peer.session, report, self.now())
         log.info("%s joined", peer.name)
         task = self.run.state.tasks.get(peer.name)
@@ -71,6 +74,7 @@ class Coordinator:
             self._send_task(task)
 
     def disconnect(self, peer: Peer) -> None:
+        self._scorers.discard(peer)
         if self._peers.get(peer.name) is peer:
             del self._peers[peer.name]
             self.rules.leave(peer.name)
@@ -113,7 +117,7 @@ class Coordinator:
             if facts := self.rules.decide(now):
                 self._commit(facts)
                 continue
-            self.scoring.advance(self._peers.values(), self.rules.is_expecting(now), now)
+            self.scoring.advance(self._scorers, self.rules.is_expecting(now), now)
             if self.run.state.ended or not self.scoring.board.reason_to_stop():
                 break
         if self.run.needs_snapshot():

@@ -99,7 +99,7 @@ class Scoring:
             self.final = self._pin_latest(copy=False)
         self._open_survey(self.final, set(), now)
 
-    def advance(self, peers: Collection[Peer], expecting: bool, now: float) -> None:
+    def advance(self, scorers: Collection[Peer], expecting: bool, now: float) -> None:
         """`expecting`: more clients may be about to return, and answer."""
         if self._scoring and self._scoring[1].done():
             (pinned, future), self._scoring = self._scoring, None
@@ -119,10 +119,10 @@ class Scoring:
             future = self._thread.submit(self._score, self._evaluator, pinned)
             future.add_done_callback(lambda _: self._wake())
             self._scoring, self._scored_round = (pinned, future), pinned.round
-        if not self._survey and not self.final and (asked := self._due_for_survey(peers)):
+        if not self._survey and not self.final and self._is_survey_due(len(scorers)):
             pinned = self._pin_latest(copy=True)
-            self._open_survey(pinned, {peer.name for peer in asked}, now)
-            for peer in asked:
+            self._open_survey(pinned, {peer.name for peer in scorers}, now)
+            for peer in scorers:
                 peer.send(pb.ServerMessage(evaluate=pb.Evaluate(round=pinned.round)))
 
     def next_deadline(self, now: float) -> float:
@@ -139,12 +139,12 @@ class Scoring:
         every = self._settings.every
         return rounds >= every if every else rounds > 0 and now >= self._rests_until
 
-    def _due_for_survey(self, peers: Collection[Peer]) -> list[Peer]:
+    def _is_survey_due(self, scorers: int) -> bool:
         state = self._run.state
         rounds, updates = state.version - self._surveyed[0], state.updates - self._surveyed[1]
         every = self._settings.every
-        due = rounds >= every if every else updates >= _UPDATES_BETWEEN_SURVEYS * len(peers)
-        return [peer for peer in peers if peer.evaluates] if rounds and due else []
+        due = rounds >= every if every else updates >= _UPDATES_BETWEEN_SURVEYS * scorers
+        return bool(scorers and rounds and due)
 
     def _open_survey(self, pinned: _Pinned, names: set[str], now: float) -> None:
         deadline = now + self._settings.wait_seconds

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trisafed.cli.demo.fleet import plan_fleet
 from trisafed.client import Client
-from trisafed.common.data.examples import Examples, no_examples
+from trisafed.common.data.examples import Examples
 from trisafed.common.data.sources import open_source
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.models import DemoCnn
@@ -22,9 +22,7 @@ def run_lone_device(invite: Path, devices: int, state: Path | None) -> None:
     fleet = {str(n): device for n, device in enumerate(plan_fleet(sample.targets, devices), 1)}
 
     @cache
-    def share_of(name: str | None) -> Examples:
-        if name is None:  # not joined yet
-            return no_examples()
+    def share_of(name: str) -> Examples:
         if not (device := fleet.get(name.rpartition("-")[2])):
             raise TrisaFedError(
                 f"'{name}' has no share of the data: the name must end in -1 to -{devices},"
@@ -38,4 +36,4 @@ def run_lone_device(invite: Path, devices: int, state: Path | None) -> None:
         return own
 
     client = Client(invite, DemoCnn(), state=state)
-    client.fit(lambda: share_of(client.name))
+    client.fit(lambda: share_of(client.name or ""))

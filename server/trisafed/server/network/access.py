@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from trisafed.common.errors import TrisaFedError, Unauthorized
-from trisafed.common.invite import Invite
+from trisafed.common.invite import Entrance, Invite
 from trisafed.common.plugins import suggestion
 from trisafed.common.protocol import check_name
 
@@ -29,14 +27,6 @@ CREATE UNIQUE INDEX IF NOT EXISTS live_names ON credentials (name) WHERE NOT rev
 CREATE INDEX IF NOT EXISTS fleets ON credentials (fleet);
 """
 _SHORTEST_DEVICE_SECRET = 32
-
-
-class Entrance(BaseModel):
-    """How to reach and recognise the server: the part that all invites share."""
-
-    address: str
-    authority: str | None
-    server_name: str | None
 
 
 def _hash(secret: str) -> str:
@@ -74,13 +64,17 @@ class Access:
         with self._writing():
             self._sql.execute("REPLACE INTO entrance VALUES (1, ?)", (entrance.model_dump_json(),))
 
+    def entrance(self) -> Entrance:
+        for record in self._column("SELECT record FROM entrance"):
+            return Entrance.model_validate_json(record)
+        raise TrisaFedError("the server has not finished starting; try again")
+
     def invite(self, name: str, out: Path, devices: int | None = None) -> Invite:
         """Write an invite for one device, or for a fleet of that many."""
         check_name(name if devices is None else f"{name}-{devices}")
         secret = secrets.token_urlsafe(32)
         with self._writing():
-            if not (entrances := self._column("SELECT record FROM entrance")):
-                raise TrisaFedError("the server has not finished starting; try again")
+            entrance = self.entrance().model_dump()
             if name in self.names():
                 raise TrisaFedError(f"'{name}' has an invite already; revoke it to make a new one")
             if out.exists():
@@ -89,9 +83,20 @@ class Access:
                 "INSERT INTO credentials (hash, name, seats) VALUES (?, ?, ?)",
                 (_hash(secret), name, devices),
             )
-            entrance = Entrance.model_validate_json(entrances[0]).model_dump()
             invite = Invite(name=name, secret=secret, fleet=devices is not None, **entrance)
             invite.save(out)
+        return invite
+
+    def confirm(self, name: str, path: Path, devices: int | None) -> Invite:
+        """The invite in `path`, if it is live and is the one that these arguments would make."""
+        invite = Invite.load(path)
+        try:
+            found, seats = self._look_up(_hash(invite.secret))
+        except Unauthorized as error:
+            raise TrisaFedError(f"{path} exists, but {error}; remove it to make another") from None
+        if (found, seats) != (name, devices):
+            size = f"--devices {seats}" if seats else "no --devices"
+            raise TrisaFedError(f"{path} exists, but was made for '{found}' with {size}")
         return invite
 
     def names(self) -> list[str]:

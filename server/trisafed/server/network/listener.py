@@ -14,10 +14,11 @@ from trisafed.common import settings as config
 from trisafed.common.data.schema import SiteSummary
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.framing import parse
+from trisafed.common.invite import Entrance
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import SERVICE, channel_options
 from trisafed.server.host import Host
-from trisafed.server.network.access import Access, Entrance
+from trisafed.server.network.access import Access
 from trisafed.server.network.certificates import SERVER_NAME, Authority
 from trisafed.server.network.gate import Context, Gate
 from trisafed.server.network.presence import Presence
@@ -30,6 +31,7 @@ _EVERY_INTERFACE = ("0.0.0.0", "[::]")
 class Listener:
     def __init__(self, settings: config.Settings) -> None:
         self._limits = limits = settings.limits
+        pending = min(3 * limits.connections + 1000, 2**30)
         self._server = grpc.aio.server(
             options=[
                 *channel_options(limits.silence_seconds / 3, limits.silence_seconds * 2 / 3),
@@ -39,6 +41,9 @@ class Listener:
                 ("grpc.max_concurrent_streams", 16),
                 # Beyond the limit on clients, so that those over it can be told why.
                 ("grpc.max_allowed_incoming_connections", min(2 * limits.connections + 16, 2**30)),
+                # A round can open with a call from every client. gRPC cancels those beyond 1,000.
+                ("grpc.server.max_pending_requests", pending),
+                ("grpc.server.max_pending_requests_hard_limit", pending),
                 ("grpc.max_connection_idle_ms", 60_000),
                 ("grpc.server_handshake_timeout_ms", 30_000),
             ]

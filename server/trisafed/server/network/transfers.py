@@ -107,6 +107,8 @@ class Transfers:
         def store(pieces: Pieces) -> None:
             inspection.take(pieces)
             spool.write(pieces)
+            if inspection.is_complete:
+                spool.seal()
 
         try:
             if first:
@@ -120,7 +122,6 @@ class Transfers:
                 # the call just after. Only a client that is still there is to blame.
                 await asyncio.sleep(0.2)
                 raise Refused("wrong length: the upload ended before its last piece")
-            await asyncio.to_thread(spool.seal)
             await self._gate.identify(context)  # the invite may have been revoked meanwhile
         except BaseException:
             asyncio.get_running_loop().run_in_executor(None, spool.discard)

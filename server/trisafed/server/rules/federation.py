@@ -7,7 +7,6 @@ so a failed write or a refusal leaves the run as it was.
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.plugins import choose
@@ -17,30 +16,24 @@ from trisafed.server.rules.closing import close_round
 from trisafed.server.rules.facts import Ended, Fact, Restarted, Task, TaskDropped, Update
 from trisafed.server.rules.guard import Guard
 from trisafed.server.rules.layers import is_full_round
+from trisafed.server.rules.roster import Roster
 from trisafed.server.rules.selectors import SELECTORS, Candidate, Pool
 from trisafed.server.rules.state import State
 from trisafed.server.rules.weighting import WEIGHERS
 
 _REJOIN_SECONDS = 10  # how long a restarted server expects its clients back
-_LONGEST_REST = 60
+_RANKED_PER_SPARE = 50  # a ranking of 500 clients serves for 10 more grants
+_RANKING_SECONDS = 1
 _GUARDED_FLEET = 3  # of two clients that disagree, either may be the faulty one
-
-
-@dataclass
-class Presence:
-    """What holds of a client only while it is connected."""
-
-    session: str
-    report: Report
-    idle_since: float
-    failures: int = 0  # tasks skipped or refused in a row
-    rests_until: float = 0
 
 
 class Federation:
     def __init__(self, settings: Settings, state: State) -> None:
         self.state = state
-        self.present: dict[str, Presence] = {}
+        self._roster = Roster(state)
+        self.present = self._roster.present
+        self._shortlist: list[str] = []
+        self._ranked_at = 0.0
         self._settings = settings
         self._schedule = settings.schedule
         self._select = choose("selection.name", settings.selection.name, SELECTORS)
@@ -52,16 +45,15 @@ class Federation:
     # What clients do
 
     def arrive(self, name: str, session: str, report: Report, now: float) -> None:
-        self.present[name] = Presence(session, report, now)
+        self._roster.arrive(name, session, report, now)
         self._expected.discard(name)
 
     def leave(self, name: str) -> None:
         """Its task stays valid in case it comes back, but holds no slot."""
-        self.present.pop(name, None)
+        self._roster.leave(name)
 
     def report(self, name: str, report: Report) -> None:
-        if name in self.present:
-            self.present[name].report = report
+        self._roster.report(name, report)
 
     def receipt(self, name: str, task: int) -> int | None:
         """The round that this task's update counts in, if it was accepted already."""
@@ -97,18 +89,18 @@ class Federation:
             return []
         if halt := self._halt or self._limit_reached(now):
             return [self._close("end", now) if self.state.buffer else Ended(*halt, now)]
-        if orphans := self._orphaned_tasks(now):
-            return orphans
-        if self.state.began is None and len(self._able()) < self._schedule.min_clients:
+        if self._roster.orphans:
+            return [TaskDropped(name, "restarted", now) for name in self._roster.orphans]
+        if self.state.began is None and len(self._roster.able) < self._schedule.min_clients:
             return []
-        has_quorum = len(self._contributors()) >= self._schedule.quorum
+        has_quorum = len(self._roster.contributors) >= self._schedule.quorum
         if has_quorum and len(self.state.buffer) >= self._buffer_size():
             return [self._close("count", now)]
         if has_quorum and now >= self._timer():
             return [self._close("timer", now)]
         if grants := self._grants(now):
             return grants
-        if has_quorum and not self._training() and not self.is_expecting(now):
+        if has_quorum and not self._roster.training and not self.is_expecting(now):
             return [self._close("nobody left", now)]
         return []
 
@@ -118,24 +110,16 @@ class Federation:
             members = self.state.members.items()
             self._expected = {*self.state.tasks, *(n for n, m in members if m.last_round >= recent)}
             self._expected_until = fact.at + _REJOIN_SECONDS
-        version = self.state.version
         self.state.apply(fact)
-        if self.state.version != version:
-            for presence in self.present.values():
-                presence.rests_until = 0
-        if isinstance(fact, Update | TaskDropped) and (client := self.present.get(fact.client)):
-            client.idle_since = fact.at
-            if isinstance(fact, Update):
-                client.failures = 0
-            elif fact.cause != "restarted":
-                client.rests_until = fact.at + min(2**client.failures / 4, _LONGEST_REST)
-                client.failures = min(client.failures + 1, 10)
+        self._roster.follow(fact)
 
     def next_deadline(self, now: float) -> float:
         """When `decide` may have a new answer although nothing has happened."""
         times = [self._timer(), self._time_limit(), self._expected_until]
-        times += [task.at + self._schedule.slot_seconds for task in self._training()]
-        times += [client.rests_until for client in self.present.values()]
+        if self._slots_expire():
+            seconds = self._schedule.slot_seconds
+            times += [task.at + seconds for task in self._roster.training.values()]
+        times += self._roster.resting.values()
         return min((time for time in times if time > now), default=math.inf)
 
     def is_expecting(self, now: float) -> bool:
@@ -144,29 +128,20 @@ class Federation:
 
     def awaiting(self) -> str:
         """What the run is waiting for, in words."""
-        able, schedule = self._able(), self._schedule
+        able, schedule = self._roster.able, self._schedule
         if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
-        if training := sorted(task.client for task in self._training()):
+        if training := sorted(self._roster.training):
             more = f" and {len(training) - 5} more" if len(training) > 5 else ""
             return f"updates from {', '.join(training[:5])}{more}"
         if self.state.buffer:
-            count = len(self._contributors())
+            count = len(self._roster.contributors)
             return f"a quorum: {count} of {schedule.quorum} clients have sent an update"
         if able:
             return "a client that completes a task: all have skipped, or were refused or not chosen"
         return "a client with data"
 
     # The reasoning behind decisions
-
-    def _able(self) -> list[str]:
-        return [name for name, client in self.present.items() if client.report.examples != 0]
-
-    def _training(self) -> list[Task]:
-        return [task for task in self.state.tasks.values() if task.client in self.present]
-
-    def _contributors(self) -> set[str]:
-        return {task.client for task, _ in self.state.buffer}
 
     def _is_guarded(self) -> bool:
         fleet = max(len(self.present), len(self.state.members))
@@ -183,13 +158,6 @@ class Federation:
         if now >= self._time_limit():
             return f"{stop.seconds:g} seconds have passed", False
         return None
-
-    def _orphaned_tasks(self, now: float) -> list[TaskDropped]:
-        return [
-            TaskDropped(task.client, "restarted", now)
-            for task in self._training()
-            if task.session != self.present[task.client].session
-        ]
 
     def _buffer_size(self) -> float:
         if self._schedule.buffer or self._schedule.synchronous:
@@ -210,59 +178,72 @@ class Federation:
 
     def _patience(self) -> Iterator[float]:
         """A client that only the open round keeps from a free slot waits as long as it trained."""
-        if len(self._training()) < (self._schedule.concurrency or math.inf):
+        if len(self._roster.training) < (self._schedule.concurrency or math.inf):
             for task, update in self.state.buffer:
                 if update.version == self.state.version:
                     yield update.at + (update.at - task.at)
 
+    def _slots_expire(self) -> bool:
+        """A hung loop cannot be told from a slow one, so neither keeps its slot for ever."""
+        return self._schedule.concurrency is not None and not self._schedule.synchronous
+
     def _free_slots(self, now: float) -> int:
-        schedule = self._schedule
+        schedule, roster = self._schedule, self._roster
         if schedule.concurrency is None:
             return len(self.present)
-        if schedule.synchronous:
-            return schedule.concurrency - len(self._training()) - len(self._contributors())
-        # A hung loop cannot be told from a slow one, so neither keeps its slot for ever.
-        recent = [task for task in self._training() if now < task.at + schedule.slot_seconds]
-        return schedule.concurrency - len(recent)
+        if self._slots_expire():
+            expiries = (task.at + schedule.slot_seconds for task in roster.training.values())
+            return schedule.concurrency - sum(now < expiry for expiry in expiries)
+        return schedule.concurrency - len(roster.training) - len(roster.contributors)
 
-    def _grants(self, now: float) -> list[Task]:
-        if (slots := self._free_slots(now)) <= 0:
+    def _is_idle(self, name: str, now: float) -> bool:
+        return name in self._roster.free and now >= self._roster.resting.get(name, 0)
+
+    def _choose(self, slots: int, now: float) -> list[str]:
+        """A large fleet's ranking serves for several grants, since making one looks at everyone."""
+        self._shortlist = [name for name in self._shortlist if self._is_idle(name, now)]
+        if len(self._shortlist) < slots or now > self._ranked_at + _RANKING_SECONDS:
+            ranking = self._rank(slots, now)
+            self._shortlist = ranking[: slots + len(ranking) // _RANKED_PER_SPARE]
+            self._ranked_at = now
+        chosen, self._shortlist = self._shortlist[:slots], self._shortlist[slots:]
+        return chosen
+
+    def _rank(self, slots: int, now: float) -> list[str]:
+        roster, selection = self._roster, self._settings.selection
+        if not (idle := sorted(name for name in roster.free if self._is_idle(name, now))):
             return []
-        idle, busy = [], []
-        for name in self._able():
-            member = self.state.members.get(name)
-            if name in self.state.tasks or (member and member.last_version == self.state.version):
-                busy.append(name)
-            elif now >= self.present[name].rests_until:
-                idle.append(name)
-        if not idle:
-            return []
-        if not self._training() and len(self._contributors()) < self._schedule.quorum:
+        busy = sorted(roster.able - roster.free)
+        if not roster.training and len(roster.contributors) < self._schedule.quorum:
             busy = []  # a selector that keeps preferring them would leave the quorum out of reach
-        selection = self._settings.selection
         pool = Pool(
-            [self._candidate(name, now) for name in sorted(idle)],
-            [self._candidate(name, now) for name in sorted(busy)],
+            [self._candidate(name, now) for name in idle],
+            [self._candidate(name, now) for name in busy],
             slots,
             random.Random(f"{selection.seed} {self.state.next_task}"),
             selection,
         )
-        chosen = list(dict.fromkeys(self._select(pool)))[:slots]
-        if not set(chosen) <= set(pool.idle):
+        ranking = list(dict.fromkeys(getattr(client, "name", "") for client in self._select(pool)))
+        if not set(ranking) <= set(idle):
             raise TrisaFedError(f"selector '{selection.name}' must return members of pool.idle")
+        return ranking
+
+    def _grants(self, now: float) -> list[Task]:
+        if not self._roster.free or (slots := self._free_slots(now)) <= 0:
+            return []
         deep = is_full_round(self.state.version, self._settings.layers)
         return [
             Task(
                 id=self.state.next_task + number,
-                client=client.name,
-                session=self.present[client.name].session,
+                client=name,
+                session=self.present[name].session,
                 version=self.state.version,
                 deep=deep,
                 at=now,
-                sre=self.present[client.name].report.sre,
-                waited=client.waited,
+                sre=self.present[name].report.sre,
+                waited=now - self.present[name].idle_since,
             )
-            for number, client in enumerate(chosen)
+            for number, name in enumerate(self._choose(slots, now))
         ]
 
     def _candidate(self, name: str, now: float) -> Candidate:

@@ -4,13 +4,12 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from trisafed.common.settings import Selection
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     name: str
     sre: float  # infinite if it has never trained
     examples: int | None
@@ -26,7 +25,7 @@ class Pool:
     settings: Selection
 
 
-# Returns idle candidates, best first. Those beyond `slots` are ignored.
+# Returns idle candidates, best first. The first `slots` of them train.
 Selector: TypeAlias = Callable[[Pool], Sequence[Candidate]]
 
 

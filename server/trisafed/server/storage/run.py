@@ -35,6 +35,7 @@ _SCORE = TypeAdapter(Score)
 _SNAPSHOT_UPDATES = 32
 _SNAPSHOT_BYTES = 2**28
 _SNAPSHOT_FACTS = 2000
+_SNAPSHOT_FLEET = 128
 
 _FREE_TO_CHANGE = (
     "server.",
@@ -72,7 +73,7 @@ class Run:
         self.folder, self.database, self.model = folder, database, model
         self.state = State()
         self._folded: list[Update] = []  # in the model, but not yet in a snapshot
-        self._facts = 0
+        self._folded_bytes = self._facts = 0
 
     @classmethod
     def load(cls, folder: Folder, database: Database) -> Self:
@@ -117,13 +118,16 @@ class Run:
             return set()
         updates = [update for _, update in self.state.buffer]
         self._folded += updates
+        self._folded_bytes += sum(update.bytes for update in updates)
         return self.model.step(fact, updates, self.folder.open_upload)
 
     def needs_snapshot(self) -> bool:
+        # A snapshot lists every client, so a large fleet's come less often.
+        fleet = max(1, len(self.state.members) // _SNAPSHOT_FLEET)
         return (
-            len(self._folded) >= _SNAPSHOT_UPDATES
-            or sum(update.bytes for update in self._folded) >= _SNAPSHOT_BYTES
-            or self._facts >= _SNAPSHOT_FACTS
+            len(self._folded) >= _SNAPSHOT_UPDATES * fleet
+            or self._folded_bytes >= _SNAPSHOT_BYTES
+            or self._facts >= _SNAPSHOT_FACTS * fleet
         )
 
     def store_first_snapshot(self) -> None:
@@ -148,7 +152,7 @@ class Run:
             self.database.clear_facts()
         remove_others(self.folder.models, "snapshot-*", {name})
         self.folder.remove_uploads(update.file for update in self._folded)
-        self._folded, self._facts = [], 0
+        self._folded, self._folded_bytes, self._facts = [], 0, 0
 
     def remove_unless_counted(self, update: Update) -> None:
         """For an upload that has just been offered to the open round."""
