@@ -187,3 +187,9 @@ class Settings(Section):
     evaluation: Evaluation = Evaluation()
     data: Data = Data()
     limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _topk_carries_changes(self) -> Self:
+        if self.wire.upload == "topk" and self.weighting.average == "parameters":
+            raise ValueError("wire.upload=topk needs weighting.average=changes")
+        return self

@@ -475,7 +475,9 @@ class Training(google.protobuf.message.Message):
     proximal: builtins.float
     """FedProx's mu. Unless 0, the loss must include mu/2 * |w - pulled w|^2."""
     label_prior: builtins.bool
-    """Advice: add the log of the local label shares to the logits in the loss."""
+    """Advice: in the loss, lower the logits of the classes that this client lacks. docs/algorithms.md
+    says by how much.
+    """
     def __init__(
         self,
         *,
