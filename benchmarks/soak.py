@@ -19,9 +19,9 @@ from statistics import median
 
 import psutil
 import torch
+
 from tests.harness import PATIENCE, Lab, wait_for
 from tests.models import holding, shift
-
 from trisafed.client import Client
 from trisafed.server.storage.database import Database
 

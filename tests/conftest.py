@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+
 from tests.harness import Lab
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

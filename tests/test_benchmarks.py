@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+
 from tests.harness import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")

@@ -12,13 +12,13 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 from benchmarks.crowd.fleet import Fleet
 from benchmarks.crowd.server import Server, small
 from benchmarks.exchange.processes import memory_mib
 from benchmarks.exchange.report import figure, markdown
 from benchmarks.exchange.systems.workload import STEP
-from safetensors.torch import load_file
-
 from trisafed.cli.process import allow_many_connections
 from trisafed.common.settings import Wire
 from trisafed.server.export import export

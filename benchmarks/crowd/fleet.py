@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import grpc
 import numpy as np
-from benchmarks.exchange.systems.workload import STEP
 from torch import nn
 
+from benchmarks.exchange.systems.workload import STEP
 from trisafed.common.codecs import codec_named
 from trisafed.common.framing import chunks, frame
 from trisafed.common.layout import Layout

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+
 from benchmarks.exchange.processes import Tree
 from benchmarks.exchange.systems.workload import initial
 

@@ -11,6 +11,7 @@ from statistics import median
 
 import numpy as np
 import psutil
+
 from benchmarks.exchange.catalogue import SYSTEMS
 from benchmarks.exchange.network import Network, free_port, is_listening
 from benchmarks.exchange.processes import Gauge, Tree

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from benchmarks.exchange.catalogue import SYSTEMS
 from benchmarks.exchange.report import figure, succeeded, title
-from matplotlib.figure import Figure
 
 _PANELS = {
     "Seconds a round": "round_seconds",

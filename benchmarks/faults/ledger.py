@@ -10,8 +10,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from tests.models import holding
 
+from tests.models import holding
 from trisafed.cli.process import log_to
 from trisafed.client import Client
 

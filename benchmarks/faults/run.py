@@ -10,11 +10,11 @@ from contextlib import closing, suppress
 
 import psutil
 import torch
+from safetensors.torch import load_file
+
 from benchmarks.faults.ledger import UPLOAD_BYTES, Ledger, audit, take_part, tally
 from benchmarks.faults.network import SERVER
-from safetensors.torch import load_file
 from tests.harness import PATIENCE, wait_for
-
 from trisafed.cli.main import main
 from trisafed.server.export import export
 from trisafed.server.storage.database import Database

@@ -12,7 +12,6 @@ from statistics import fmean
 
 from benchmarks.tasks.problems import PROBLEMS
 from benchmarks.tasks.run import run
-
 from trisafed.common.text import byte_count
 
 _FORMATS = {"accuracy": ".1%", "mae": ".0f", "loss": ".4f"}

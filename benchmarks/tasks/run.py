@@ -6,9 +6,9 @@ from contextlib import closing
 from functools import partial
 
 import torch
-from benchmarks.tasks.problems import PROBLEMS, pooled
 from safetensors.torch import load_file
 
+from benchmarks.tasks.problems import PROBLEMS, pooled
 from trisafed.cli.demo.processes import Processes
 from trisafed.client import Client
 from trisafed.common.configuration import load_settings, parse_assignments

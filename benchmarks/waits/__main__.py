@@ -17,7 +17,6 @@ from benchmarks.crowd.fleet import Fleet
 from benchmarks.crowd.server import ENVIRONMENT, TRISAFED, Server, large
 from benchmarks.exchange.report import figure, markdown
 from benchmarks.waits.training import training
-
 from trisafed.server.storage.database import Database
 
 Timings = Iterator[tuple[str, float]]

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 
 from benchmarks.crowd.server import build
-
 from trisafed.client import Client
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from benchmarks.crowd.server import Server
 from torch import nn
 
+from benchmarks.crowd.server import Server
 from trisafed.client import Client
 from trisafed.client.trainer import train
 from trisafed.common.data.sources import open_source

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from tests.models import three
 
+from tests.models import three
 from trisafed.client import Client, TrisaFedError
 
 

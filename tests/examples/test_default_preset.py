@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from benchmarks.tasks.run import run
-from tests.models import adding, three
 from torch import nn
 
+from benchmarks.tasks.run import run
+from tests.models import adding, three
 from trisafed.common.settings import Layers, Optimizer
 from trisafed.common.tensors import describe
 from trisafed.server.learning.optimizers import Paced, build_optimizer

@@ -12,8 +12,8 @@ import pytest
 import torch
 from examples import plain, resnet
 from safetensors.torch import load_file
-from tests.harness import ROOT
 
+from tests.harness import ROOT
 from trisafed.common.supervised import score
 from trisafed.server.status import read_status
 from trisafed.server.storage.database import Database

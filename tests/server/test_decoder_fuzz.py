@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import psutil
 import pytest
-from tests.models import holding
 from torch import nn, ones, zeros
 
+from tests.models import holding
 from trisafed.common.codecs import CODECS, decode_piece
 from trisafed.common.errors import Refused
 from trisafed.common.framing import chunks, frame, parse, unframe

@@ -10,9 +10,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
+
 from tests.harness import wait_for
 from tests.models import adding, three
-
 from trisafed.client import Client, TrisaFedError
 from trisafed.server.network.certificates import Authority
 

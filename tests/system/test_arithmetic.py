@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from tests.harness import wait_for
 from tests.models import adding, layered, shift, three
 from tests.raw_client import RawClient

@@ -19,8 +19,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from tests.harness import ROOT, wait_for
 
+from tests.harness import ROOT, wait_for
 from trisafed.cli.demo.fleet import plan_fleet
 from trisafed.cli.main import main
 from trisafed.common.data.sources import open_source

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+
 from tests.harness import wait_for
 from tests.models import adding, three
 

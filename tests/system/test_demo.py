@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 from safetensors.torch import load_file
-from tests.harness import wait_for
 
+from tests.harness import wait_for
 from trisafed.common.data.sources import open_source
 from trisafed.common.models import DemoCnn
 from trisafed.common.presets import PRESETS

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from tests.harness import wait_for
 from tests.models import adding, three
-
 from trisafed.client import Client
 from trisafed.common.configuration import load_settings
 from trisafed.common.data.sources import open_source

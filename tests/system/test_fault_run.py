@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 import torch
+
 from benchmarks.faults.ledger import Entry, audit
 from benchmarks.faults.network import best_network
 from benchmarks.faults.run import FaultRun

@@ -7,10 +7,10 @@ import subprocess
 import grpc
 import numpy as np
 import pytest
+
 from tests.harness import wait_for
 from tests.models import layered, three
 from tests.raw_client import RawClient
-
 from trisafed.client import Client
 
 

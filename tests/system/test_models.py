@@ -6,11 +6,11 @@ from collections import OrderedDict
 import pytest
 import torch
 from safetensors.torch import load_file, save_file, save_model
-from tests.harness import wait_for
-from tests.models import adding, holding, layered, shift, three
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.harness import wait_for
+from tests.models import adding, holding, layered, shift, three
 from trisafed.client import Client, TrisaFedError
 
 every_preset = pytest.mark.parametrize("preset", ["fedavg", "fedyogi", "trisafed"])

@@ -8,10 +8,10 @@ import time
 import grpc
 import pytest
 import torch
+
 from tests.harness import wait_for
 from tests.models import adding, layered, three
 from tests.raw_client import RawClient
-
 from trisafed.client import Client, TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
 

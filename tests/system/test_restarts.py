@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+
 from tests.harness import wait_for
 from tests.models import adding, layered, three
-
 from trisafed.client import Client
 from trisafed.server.storage.database import FORMAT, Database
 

@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
+
 from tests.harness import wait_for
 from tests.models import shift, three
-
 from trisafed.client import Client
 from trisafed.client.memory import Memory
 from trisafed.client.statistics import Census

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+
 from tests.harness import wait_for
 from tests.models import adding, holding, layered
-
 from trisafed.client import Client
 
 

@@ -10,9 +10,9 @@ from contextlib import closing
 
 import pytest
 from safetensors.torch import load_file
+
 from tests.fixtures.make_run import build, training
 from tests.harness import ROOT
-
 from trisafed.common.configuration import flatten
 from trisafed.common.errors import Unauthorized
 from trisafed.server.export import export

@@ -7,10 +7,10 @@ import threading
 import grpc
 import pytest
 import torch
+
 from tests.harness import wait_for
 from tests.models import adding, layered, three
 from tests.raw_client import RawClient
-
 from trisafed.common.proto import federation_pb2 as pb
 
 
