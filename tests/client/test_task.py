@@ -41,8 +41,22 @@ def test_mistakes_in_the_loop_are_named_and_leave_the_task_open(lab):
             task.submit(examples=-1)
         with pytest.raises(TrisaFedError, match="single numbers"):
             task.submit(examples=1, metrics={"loss": [1, 2]})
+        with pytest.raises(TrisaFedError, match="65 metrics are more than the limit of 64"):
+            task.submit(examples=1, metrics={str(number): 1 for number in range(65)})
         assert task.submit(examples=1)
         with pytest.raises(TrisaFedError, match="already been submitted"):
             task.submit(examples=1)
     with pytest.raises(TrisaFedError, match="labels must be a function"):
         Client("a.invite", three(), labels=[0, 1])
+
+
+def test_the_label_that_torch_ignores_is_no_class(lab):
+    labels = [0] * 4 + [1] * 4 + [-100] * 50
+    task = next(iter(Client(model=three(), labels=lambda: labels, **lab.server(three).access("a"))))
+    assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 0.5])
+
+
+def test_a_report_that_the_server_refuses_raises(lab):
+    client = Client(model=three(), examples=lambda: -1, **lab.server(three).access("a"))
+    with pytest.raises(TrisaFedError, match="the example count is -1"):
+        next(iter(client))

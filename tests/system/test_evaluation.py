@@ -1,5 +1,7 @@
 """Scores from the server and from clients, the best model, and the ways to stop."""
 
+import signal
+
 import pytest
 import torch
 
@@ -115,3 +117,32 @@ def test_a_slow_score_holds_up_no_round(lab):
     release.touch()
     server.result()
     assert read_status(state)["metrics"] == {"height": 21}
+
+
+def test_a_score_of_a_billion_examples_counts_like_the_others(lab):
+    server = lab.server(three, "--preset", "fedavg", "--rounds", 1, "--min-clients", 3)
+    for name, count, accuracy in (("a", 10, 0.1), ("b", 10, 0.1), ("faulty", 10**9, 1)):
+        server.client(
+            name, three, adding(1), evaluate=lambda _, n=count, a=accuracy: (n, {"accuracy": a})
+        )
+    assert server.wait() == 0
+    assert server.status()["metrics"] == {"accuracy": pytest.approx(0.4)}
+
+
+def test_a_score_under_way_does_not_keep_a_stopped_server_alive(lab):
+    values = {"server.listen": "127.0.0.1:0", "server.state": lab.folder / "state"}
+    settings = load_settings(overrides=values | {"server.insecure": True})
+
+    def endless(model):
+        print("scoring")
+        while True:
+            model(torch.zeros(1))
+
+    server = lab.spawn(lambda: serve(settings, torch.nn.Linear(1, 1), endless, on_ready=print))
+    access = {"server": wait_for(lambda: server.out.strip()), "insecure": True, "name": "a"}
+    for task in Client(model=torch.nn.Linear(1, 1), **access):
+        task.submit(examples=1)
+        break
+    wait_for(lambda: "scoring" in server.out)
+    server.signal(signal.SIGTERM)
+    assert server.wait() == 0

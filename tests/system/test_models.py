@@ -186,7 +186,8 @@ def test_a_wrapped_model_gives_the_plain_models_result(lab, build, monkeypatch):
 
 
 def line():
-    return nn.Linear(1, 1)
+    torch.manual_seed(0)
+    return nn.Linear(1, 1, bias=False)
 
 
 @every_preset
@@ -322,3 +323,31 @@ def test_a_model_file_is_what_export_writes_and_the_server_reads(lab):
     server.client("a", three, adding(1)).result()
     lab.run("export", server.state, "out.safetensors").result()
     assert load_file(lab.folder / "out.safetensors")["w"].tolist() == [8, 9, 10]
+
+
+def test_local_layers_recover_from_a_task_that_diverged(lab):
+    server = lab.server(
+        layered, "--preset", "fedavg", "--rounds", 1, settings={"layers.local": "late"}
+    )
+    changes = iter([math.nan, 2])
+    client = server.client("a", layered, lambda task, model: adding(next(changes))(task, model))
+    assert client.result()["late"].unique().tolist() == [2]
+
+
+def test_a_loop_that_changes_a_frozen_parameter_is_told(lab):
+    server, model = lab.server(backbone), backbone()
+    with pytest.raises(TrisaFedError, match=r"the loop changed 'body\.weight'"):
+        for task in Client(model=model, **server.access("a")):
+            model.body.weight.data += 1
+            task.submit(examples=1)
+
+
+def test_a_server_with_weights_alone_finds_its_own_mistakes_at_the_start(lab):
+    save_file({"w": torch.zeros(3)}, lab.folder / "w.safetensors")
+    save_file({"w": torch.zeros(4)}, lab.folder / "other.safetensors")
+    typo = lab.server("w.safetensors", settings={"optimizer.name": "fedadm"})
+    assert "did you mean 'fedadam'" in typo.error()
+    server = lab.server("w.safetensors", "--rounds", 1)
+    server.client("a", three, adding(1)).result()
+    assert server.wait() == 0
+    assert "'w' is float32 [4] in this model" in lab.server("other.safetensors").error()

@@ -96,3 +96,22 @@ def test_a_restarted_client_remembers_what_it_trained_on(lab):
     server.client("a", three, adding(1), labels=lambda: [1, 1, 1])
     # Smoothed, the shares go from (0.8, 0.2) to (0.2, 0.8): 0.6 · log2(4) bits.
     wait_for(lambda: server.clients().get("a", {}).get("sre") == pytest.approx(1.2))
+
+
+@pytest.mark.parametrize("name", ["run.db", "models/constant.safetensors"])
+def test_export_never_overwrites_the_run(lab, finished, name):
+    assert (
+        "could overwrite the run"
+        in lab.run("export", finished.state, finished.state / name).error()
+    )
+    assert finished.exported()["w"].tolist() == [2, 3, 4]
+
+
+def test_a_finished_run_exports_without_its_optimizers_code(lab):
+    (lab.folder / "own.py").write_text("from torch.optim import SGD")
+    settings = {"optimizer.name": "own:SGD", "optimizer.lr": 2}
+    server = lab.server(three, "--rounds", 1, settings=settings)
+    server.client("a", three, adding(1)).result()
+    assert server.wait() == 0
+    (lab.folder / "own.py").unlink()
+    assert server.exported()["w"].tolist() == [3, 4, 5]

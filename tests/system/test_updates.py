@@ -190,6 +190,22 @@ def test_one_faulty_client_cannot_wreck_the_default_preset(lab, change, examples
     assert server.client("b", layered, honest).result()["early"].mean() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("change", [1e3, 1e12])
+def test_a_faulty_client_that_comes_first_cannot_wreck_it_either(lab, change):
+    server = lab.server(layered, "--rounds", 3)
+    server.client("faulty", layered, adding(change))
+    wait_for(
+        lambda: (
+            (server.address and "very large first" in server.status()["awaiting"])
+            or "refused" in server.log
+        )
+    )
+    for name in "ab":
+        server.client(name, layered, adding(0.01))
+    assert server.wait() == 0
+    assert 0 < server.exported()["late"].max() < 0.05
+
+
 def test_a_newcomer_counts_in_full_after_the_others_have_converged(lab):
     server = lab.server(three, "--min-clients", 2, settings={"schedule.buffer": 2})
     for name in "ab":
@@ -206,5 +222,5 @@ def test_a_client_with_a_hundred_times_the_data_counts_in_full(lab):
     server = lab.server(three, "--rounds", 1, "--min-clients", 3, settings={"schedule.buffer": 3})
     server.client("a", three, adding(1, examples=1000))
     server.client("b", three, adding(1, examples=1000))
-    final = server.client("large", three, adding(25, examples=100_000)).result()
-    assert final["w"][0] == pytest.approx(1 + (1 + 1 + 2500) / 102)
+    final = server.client("large", three, adding(100, examples=100_000)).result()
+    assert final["w"][0] == pytest.approx(1 + (1 + 1 + 10_000) / 102)

@@ -118,7 +118,7 @@ class Connection:
             nonlocal unreachable_since, last_said, said
             error = state.outcome.exception() if state.outcome else None
             assert isinstance(error, grpc.RpcError)
-            now, trouble = time.monotonic(), self._diagnose(error)
+            now, trouble = time.monotonic(), self.diagnose(error)
             if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
                 unreachable_since = None
             elif now - (unreachable_since := unreachable_since or now) >= self._give_up_after:
@@ -141,8 +141,8 @@ class Connection:
         )
         return retrying(attempt)
 
-    def _diagnose(self, error: grpc.RpcError) -> str:
-        """Raises if trying again cannot help."""
+    def diagnose(self, error: grpc.RpcError) -> str:
+        """The trouble in words. Raises if trying again cannot help."""
         if self._closed.is_set():
             raise Closed
         details = details_of(error)

@@ -74,7 +74,8 @@ class Link:
                 try:
                     for data in replies:
                         self._handle(pb.ServerMessage.FromString(data))
-                except grpc.RpcError:  # joining again tells what the trouble is
+                except grpc.RpcError as error:
+                    self._connection.diagnose(error)
                     self._leaving.wait(max(0, rejoin_at - time.monotonic()))
         except Closed:
             pass

@@ -1,5 +1,6 @@
 """The device's copy of the global model: downloads go in, and updates are measured from it."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -22,6 +23,8 @@ from trisafed.common.tensors import (
     write_group,
 )
 
+log = logging.getLogger("trisafed")
+
 _NARROW = ("float16", "bfloat16", "complex32", "float8")
 
 
@@ -37,10 +40,23 @@ class Replica:
         self._residuals: dict[int, Array] = {}  # what topk has left out so far
         self._sparse_update: list[bytes] | None = None
         self._stamps: dict[tuple[int, bool], bytes] = {}  # by group, and whether of its anchor
+        self._frozen_checked = False
         for index, (group, tensors) in enumerate(zip(layout, self._tensors(), strict=True)):
             if group.role is Role.FROZEN:
-                pieces = (values for _, values in read_pieces(group, tensors))
-                self._stamps[index, False] = frozen_stamp(index, pieces)
+                self._stamps[index, False] = self._frozen_stamp(index, tensors)
+            elif group.role is Role.TRAINED and not all(t.requires_grad for t in tensors):
+                name = next(
+                    s.tensor.name
+                    for s, t in zip(group.slots, tensors, strict=True)
+                    if not t.requires_grad
+                )
+                log.warning(
+                    "'%s' is frozen here but not in the server's model, so it will travel", name
+                )
+
+    def _frozen_stamp(self, index: int, tensors: Sequence[Tensor]) -> bytes:
+        pieces = read_pieces(self._layout[index], tensors)
+        return frozen_stamp(index, (values for _, values in pieces))
 
     def _tensors(self) -> list[list[Tensor]]:
         # Looked up each time, since modules replace their buffers and users move models.
@@ -113,15 +129,29 @@ class Replica:
                     pb.Part(group=index, codec=task.codec if group.roundable else "lossless")
                 )
             elif group.role is Role.FROZEN:
-                for slot, tensor in zip(group.slots, tensors, strict=True):
-                    if tensor.requires_grad:
-                        raise TrisaFedError(
-                            f"'{slot.tensor.name}' is frozen in this run, so training it has no"
-                            " effect; it must need gradients in the server's model from the start"
-                        )
+                self._require_still_frozen(index, tensors)
             elif group.role in (Role.STATISTIC, Role.COUNTER) and self._has_changed(index, tensors):
                 parts.append(pb.Part(group=index, codec="lossless"))
+        self._frozen_checked = True
         return parts
+
+    def _require_still_frozen(self, index: int, tensors: Sequence[Tensor]) -> None:
+        slots = self._layout[index].slots
+        for slot, tensor in zip(slots, tensors, strict=True):
+            if tensor.requires_grad:
+                raise TrisaFedError(
+                    f"'{slot.tensor.name}' is frozen in this run, so training it has no effect;"
+                    " it must need gradients in the server's model from the start"
+                )
+        # Once is enough to find a loop that changes them, and a large backbone is slow to hash.
+        if (
+            not self._frozen_checked
+            and self._frozen_stamp(index, tensors) != self._stamps[index, False]
+        ):
+            raise TrisaFedError(
+                f"the loop changed '{slots[0].tensor.name}' or a frozen parameter near it, and such"
+                " changes never travel; make it a buffer, or name it in layers.local"
+            )
 
     def _has_changed(self, index: int, tensors: Sequence[Tensor]) -> bool:
         return any(
@@ -184,7 +214,7 @@ class Replica:
         }
 
     def local_layers(self) -> dict[str, Tensor]:
-        return {name: t.detach().cpu().contiguous() for name, t in self._local().items()}
+        return {name: t.detach().cpu().contiguous().clone() for name, t in self._local().items()}
 
     @torch.no_grad()
     def restore_local_layers(self, saved: dict[str, Tensor]) -> None:

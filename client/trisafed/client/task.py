@@ -13,16 +13,19 @@ from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.protocol import check_metric_names
 
 
 def plain_metrics(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
     try:
-        return {
+        plain = {
             str(key): float(value.detach() if isinstance(value, Tensor) else value)
             for key, value in (metrics or {}).items()
         }
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
         raise TrisaFedError(f"metrics must be a dict of single numbers: {error}") from error
+    check_metric_names(plain)
+    return plain
 
 
 def plain_count(examples: SupportsIndex) -> int:
@@ -108,6 +111,7 @@ class Task:
 
 
 def _log_prior(counts: Mapping[str, int], outputs: int) -> Tensor:
+    counts = {label: n for label, n in counts.items() if label != "-100"}  # torch ignores these
     numbers = [str(number) for number in range(max(outputs, 2))]
     for label in counts.keys() - numbers:
         raise TrisaFedError(

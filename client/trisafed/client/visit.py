@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from trisafed.client.connection import Closed, Connection
 from trisafed.client.link import Link
@@ -43,6 +43,7 @@ class Visit:
         self._take_census, self._evaluate = take_census, evaluate
         self._reported: pb.Report | None = None
         self._census_rest = _CENSUS_SECONDS
+        self._local_before: dict[str, Tensor] = {}
         self.link = Link(
             connection, describe(model), evaluate is not None, partial(self._fetch, final=True)
         )
@@ -109,7 +110,7 @@ class Visit:
         self._replica.load()
         if self.link.finished.is_set():
             return
-        census = self._take_census()
+        census, self._local_before = self._take_census(), self._replica.local_layers()
         skip = partial(self.link.send, pb.ClientMessage(skip=pb.Skip(task=message.id)))
         task = Task(message, self._replica, census, partial(self._push, message, census), skip)
         try:
@@ -152,6 +153,8 @@ class Visit:
             raise self.link.failure or TrisaFedError("the loop over tasks has ended") from None
         except Refused as refusal:
             self._replica.forget_residuals()
+            if not self.link.finished.is_set():  # what spoilt the update may have spoilt these
+                self._replica.restore_local_layers(self._local_before)
             level = logging.INFO if self.link.finished.is_set() else logging.WARNING
             log.log(level, "the update was not counted: %s", refusal)
             self.link.send(pb.ClientMessage(skip=pb.Skip(task=task.id)))

@@ -1,7 +1,7 @@
 """What both ends of a connection must know beyond the generated messages."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 
 from trisafed.common.errors import Refused
@@ -10,6 +10,8 @@ from trisafed.common.proto import federation_pb2 as pb
 
 SERVICE = "trisafed.v1.Federation"
 MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_METRICS = 64
+MAX_METRIC_NAME = 64
 NAME_HEADER = "trisafed-name-bin"
 DEVICE_HEADER = "trisafed-device"
 
@@ -24,6 +26,16 @@ def check_name(name: str) -> str:
             " and . _ @ -, starting with a letter or digit"
         )
     return name
+
+
+def check_metric_names(names: Collection[str]) -> None:
+    if len(names) > MAX_METRICS:
+        raise Refused(f"{len(names)} metrics are more than the limit of {MAX_METRICS}")
+    for name in names:
+        if not (0 < len(name) <= MAX_METRIC_NAME and name.isprintable()):
+            raise Refused(
+                f"the metric name {name[:80]!r} must be 1 to {MAX_METRIC_NAME} printable characters"
+            )
 
 
 def channel_options(ping_seconds: float, answer_seconds: float) -> list[tuple[str, int]]:

@@ -55,18 +55,28 @@ class Blueprint:
             self._module = build_model(self._spec, self.schema)
         return self._module
 
+    def file_specs(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """What the file holds, with the roles and ties that `specs` give it."""
+        state = self._named_as(specs)
+        held = [
+            replace(spec, shape=tuple(tensor.shape), dtype=dtype_name(tensor))
+            for spec in specs
+            if (tensor := state.get(spec.name)) is not None
+        ]
+        known = {plain_name(name) for spec in specs for name in spec.names}
+        others = (name for name in self._file or () if plain_name(name) not in known)
+        return held + [TensorSpec(name, (), "", Role.FROZEN) for name in others]
+
     def weights_for(self, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
         """The file's tensors, under the names of a client that says which are parameters."""
-        unclaimed = {plain_name(name): tensor for name, tensor in (self._file or {}).items()}
-        state, held = {}, []
-        for spec in specs:
-            # A file may hold a tied tensor under any of its names, or under all.
-            if found := [unclaimed.pop(n) for n in map(plain_name, spec.names) if n in unclaimed]:
-                state[spec.name] = found[0]
-                held.append(replace(spec, shape=tuple(found[0].shape), dtype=dtype_name(found[0])))
-        held += [TensorSpec(name, (), "", Role.FROZEN) for name in unclaimed]
-        require_same_model(held, specs)
-        return state
+        require_same_model(self.file_specs(specs), specs)
+        return self._named_as(specs)
+
+    def _named_as(self, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
+        # A file may hold a tied tensor under any of its names, or under all.
+        plain = {plain_name(name): tensor for name, tensor in (self._file or {}).items()}
+        names = ((spec.name, plain_name(name)) for spec in specs for name in spec.names)
+        return {own: plain[name] for own, name in names if name in plain}
 
     def into_evaluator(self) -> Evaluator | None:
         """Lets go of the initial weights, which the run has copied by now."""

@@ -25,6 +25,9 @@ def export(state: Path | str, out: Path | str, which: Which = "final") -> int:
     state, out = Path(state), Path(out)
     if not out.parent.is_dir():
         raise TrisaFedError(f"cannot write {out}: there is no folder {out.parent}")
+    target, folder = out.resolve(), state.resolve()
+    if target.is_relative_to(folder) and (target.parent, target.suffix) != (folder, ".safetensors"):
+        raise TrisaFedError(f"{out} could overwrite the run itself; choose a file outside {state}")
     with closing(Database(state)) as database:
         return _export(Folder(state), database, out, which)
 

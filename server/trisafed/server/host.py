@@ -11,6 +11,7 @@ from torch import Tensor
 from trisafed.common.data.schema import Schema, SiteSummary
 from trisafed.common.errors import Busy, TrisaFedError
 from trisafed.common.layout import TensorSpec, first_difference, specs_of
+from trisafed.common.plugins import choose
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_to_proto
 from trisafed.common.settings import Settings
@@ -19,8 +20,11 @@ from trisafed.server.blueprint import Blueprint, require_same_model
 from trisafed.server.bulletin import Bulletin
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.learning.global_model import GlobalModel
+from trisafed.server.learning.optimizers import OPTIMIZERS
 from trisafed.server.learning.planning import describe_layout, plan_layout, read_weights
 from trisafed.server.rules.agreement import Agreement
+from trisafed.server.rules.selectors import SELECTORS
+from trisafed.server.rules.weighting import WEIGHERS
 from trisafed.server.storage.database import Database
 from trisafed.server.storage.folder import Folder
 from trisafed.server.storage.run import Run, require_same_settings, stored_layout
@@ -29,6 +33,13 @@ log = logging.getLogger("trisafed")
 
 DISK_ERRORS = (OSError, sqlite3.OperationalError)
 _LONGEST_SLEEP = 0.5
+
+
+def _require_known_parts(settings: Settings) -> None:
+    """The run may be founded only when a client comes, who is not the one to hear of a typo."""
+    choose("selection.name", settings.selection.name, SELECTORS)
+    choose("weighting.name", settings.weighting.name, WEIGHERS)
+    choose("optimizer.name", settings.optimizer.name, OPTIMIZERS)
 
 
 class Host:
@@ -50,16 +61,19 @@ class Host:
         self._stopping = False
         self._disk_error = ""
         require_same_settings(database, settings)
+        _require_known_parts(settings)
         if schema := database.get("schema"):
             blueprint.schema = Schema.model_validate(schema)
         else:
             self._agreement = Agreement(settings, blueprint.summary())
         layout = stored_layout(database)
         module = None if blueprint.awaits_schema else blueprint.module()
-        if layout and module is not None:
-            difference = first_difference(
-                specs_of(layout), describe(module), "that run", "this model"
-            )
+        if layout and blueprint.has_weights_only:
+            offered = blueprint.file_specs(specs_of(layout))
+        else:
+            offered = describe(module) if module is not None else []
+        if layout and offered:
+            difference = first_difference(specs_of(layout), offered, "that run", "this model")
             if difference:
                 raise TrisaFedError(f"{folder.path} holds a run of another model: {difference}")
         self._run_id: str = database.get("run") or uuid.uuid4().hex
@@ -69,7 +83,7 @@ class Host:
         if layout:
             self._resume()
         elif module is not None:
-            self._found(describe(module), module.state_dict())
+            self._found(offered, module.state_dict())
         elif not (blueprint.awaits_schema or blueprint.has_weights_only):
             raise TrisaFedError("a new run needs a model: --model pkg.mod:build")
 
@@ -184,6 +198,7 @@ class Host:
         self._coordinate(run)
 
     def _coordinate(self, run: Run) -> None:
+        _ = run.model.optimizer  # one that cannot work must fail now
         evaluator = self._blueprint.into_evaluator()
         self.coordinator = Coordinator(run, self._settings, evaluator, self._wake)
         for line in describe_layout(run.model.layout).splitlines():

@@ -4,9 +4,11 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from trisafed.common.layout import Array
@@ -59,6 +61,7 @@ class Scoring:
         self.board = Scoreboard(settings, source, best, since_best)
         self._thread = ThreadPoolExecutor(1, "score")
         self._scoring: tuple[_Pinned, Future[tuple[Score, float]]] | None = None
+        self._closed = False
         self._scored_round = 0
         self._rests_until = 0.0
         self._survey: tuple[_Pinned, Survey] | None = None
@@ -130,6 +133,7 @@ class Scoring:
         return min((time for time in times if time > now), default=math.inf)
 
     def close(self) -> None:
+        self._closed = True
         self._thread.shutdown(wait=False)
 
     def _is_scoring_due(self, now: float) -> bool:
@@ -168,10 +172,18 @@ class Scoring:
         tensors = tensors_by_group(layout, evaluator.module.state_dict())
         for group, array, targets in zip(layout, pinned.weights, tensors, strict=True):
             write_group(group, array, targets)
-        examples, metrics = evaluator.evaluate(evaluator.module)
+        scripted = isinstance(evaluator.module, torch.jit.ScriptModule)  # these take no hooks
+        hook = evaluator.module.register_forward_pre_hook
+        with nullcontext() if scripted else hook(self._cancel_if_closed):
+            examples, metrics = evaluator.evaluate(evaluator.module)
         usable = usable_metrics({key: float(value) for key, value in metrics.items()})
         score = Score(pinned.round, pinned.seconds, "server", int(examples), usable)
         return score, time.monotonic() - started
+
+    def _cancel_if_closed(self, *_: object) -> None:
+        """Python waits for the scoring thread at exit, so it has to end at its next batch."""
+        if self._closed:
+            raise CancelledError
 
     def _record(self, score: Score, pinned: _Pinned) -> None:
         # Once clients have been handed the best model, it has to stay the best.

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import BinaryIO
+from functools import cached_property
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -30,10 +31,21 @@ class GlobalModel:
             for index, group in enumerate(layout)
             if self._decay and group.role in (Role.TRAINED, Role.STATISTIC)
         }
-        self._gradients = {
-            index: group.zeros() for index, group in enumerate(layout) if group.role is Role.TRAINED
-        }
-        self.optimizer = Paced(build_optimizer(settings.optimizer, layout, weights), layout)
+        self._optimizer_settings = settings.optimizer
+        self.stored_optimizer: Any = None
+
+    @cached_property
+    def optimizer(self) -> Paced:
+        """Built on first use, so that exporting a finished run needs none of the user's code."""
+        inner = build_optimizer(self._optimizer_settings, self.layout, self.weights)
+        optimizer, stored, self.stored_optimizer = (
+            Paced(inner, self.layout),
+            self.stored_optimizer,
+            None,
+        )
+        if stored:
+            optimizer.restore(stored)
+        return optimizer
 
     @property
     def deployed(self) -> list[Array]:
@@ -50,7 +62,10 @@ class GlobalModel:
         for share, update in counted:
             for index, _ in update.parts:
                 totals[index] = totals.get(index, 0) + share.weight
-        folds = {index: self._fold(index, closed) for index in totals}
+        # Made anew each round, so as to be gone by the time that the new version is encoded.
+        trained = (index for index in sorted(totals) if self.layout[index].role is Role.TRAINED)
+        gradients = {index: np.empty_like(self.weights[index]) for index in trained}
+        folds = {index: self._fold(index, gradients.get(index), closed) for index in totals}
         for share, update in counted:
             with open_upload(update.file) as file:
                 for index, piece, values in read_back(self.layout, update.parts, file):
@@ -58,7 +73,6 @@ class GlobalModel:
                     folds[index].add(piece, values, share.weight / totals[index], shrink)
         for fold in folds.values():
             fold.finish()
-        gradients = {index: array for index, array in self._gradients.items() if index in folds}
         lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s, _ in counted)
         # Late updates agree with one another even while the model swings, so they prove nothing.
         heading = self._heading(gradients) if self._catch_up and self._decay and not lateness else 0
@@ -66,11 +80,11 @@ class GlobalModel:
         self._average(closed.round, heading)
         return set(folds)
 
-    def _fold(self, index: int, closed: RoundClosed) -> Fold:
+    def _fold(self, index: int, gradient: Array | None, closed: RoundClosed) -> Fold:
         current = self.weights[index]
-        if index in self._gradients:
+        if gradient is not None:
             origin = current if self.holds_values else None
-            return Gradient(self._gradients[index], closed.damping, origin)
+            return Gradient(gradient, closed.damping, origin)
         if self.layout[index].role is Role.STATISTIC:
             return Mean(current)
         # A late update counted from an older value, and must not set a counter back.

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trisafed.common.errors import Refused
+from trisafed.common.protocol import check_metric_names
 from trisafed.server.rules.facts import Update
 
 MAX_EXAMPLES = 10**12
 MAX_SRE = 100  # bits. Smoothed counts of MAX_EXAMPLES stay under 41.
-MAX_METRICS = 64
-MAX_METRIC_KEY = 64
 MAX_METRIC_VALUE = 1e100  # weighted sums and squares of such values stay finite
 
 
@@ -37,11 +36,5 @@ def check_update(update: Update) -> None:
 
 
 def usable_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
-    if len(metrics) > MAX_METRICS:
-        raise Refused(f"{len(metrics)} metrics are more than the limit of {MAX_METRICS}")
-    for key in metrics:
-        if not (0 < len(key) <= MAX_METRIC_KEY and key.isprintable()):
-            raise Refused(
-                f"the metric name {key[:80]!r} must be 1 to {MAX_METRIC_KEY} printable characters"
-            )
+    check_metric_names(metrics)
     return {key: value for key, value in metrics.items() if abs(value) <= MAX_METRIC_VALUE}

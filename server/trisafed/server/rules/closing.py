@@ -1,7 +1,7 @@
 """Turning a round's buffer into the shares with which its updates count."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,20 +9,26 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.settings import Weighting
 from trisafed.server.rules.facts import RoundClosed, Share
 from trisafed.server.rules.guard import Guard
-from trisafed.server.rules.state import State
+from trisafed.server.rules.state import Member, State
 from trisafed.server.rules.weighting import Contribution, Weigher, damping, freshness, mean_metrics
 
 
 def close_round(
-    state: State, weigh: Weigher, settings: Weighting, guarded: bool, cause: str, now: float
+    state: State,
+    weigh: Weigher,
+    settings: Weighting,
+    peers: Mapping[str, Member],
+    cause: str,
+    now: float,
 ) -> RoundClosed:
+    """`peers` are those whom the guard compares each update with."""
     # In client order, so that the sums do not depend on the order of arrival.
     buffer = sorted(state.buffer, key=lambda entry: (entry[0].client, entry[0].id))
     usual_entropy = _mean_or_one(update.entropy for _, update in buffer)
     usual_labels = _mean_or_one(update.labels for _, update in buffer)
     shares, reports = [], []
     for task, update in buffer:
-        guard = Guard(update, state.members) if guarded else None
+        guard = Guard(update, peers) if settings.guard else None
         contribution = Contribution(
             update.client,
             guard.examples if guard else update.examples,

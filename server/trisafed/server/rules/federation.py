@@ -14,16 +14,17 @@ from trisafed.common.settings import Settings
 from trisafed.server.rules.claims import Report, check_update
 from trisafed.server.rules.closing import close_round
 from trisafed.server.rules.facts import Ended, Fact, Restarted, Task, TaskDropped, Update
-from trisafed.server.rules.guard import Guard
+from trisafed.server.rules.guard import Guard, is_suspect
 from trisafed.server.rules.layers import is_full_round
 from trisafed.server.rules.roster import Roster
 from trisafed.server.rules.selectors import SELECTORS, Candidate, Pool
-from trisafed.server.rules.state import State
+from trisafed.server.rules.state import Member, State
 from trisafed.server.rules.weighting import WEIGHERS
 
 _REJOIN_SECONDS = 10  # how long a restarted server expects its clients back
 _RANKED_PER_SPARE = 50  # a ranking of 500 clients serves for 10 more grants
 _RANKING_SECONDS = 1
+_SUSPECT_SECONDS = 10
 _GUARDED_FLEET = 3  # of two clients that disagree, either may be the faulty one
 
 
@@ -70,8 +71,8 @@ class Federation:
         if not task.version <= update.version <= self.state.version:
             raise Refused(f"task {task.id} cannot have started from version {update.version}")
         check_update(update)
-        if self._is_guarded():
-            Guard(update, self.state.members).refuse_if_absurd()
+        if self._settings.weighting.guard:
+            Guard(update, self._peers()).refuse_if_absurd()
         return task
 
     def holds(self, name: str, task: int) -> bool:
@@ -94,13 +95,14 @@ class Federation:
         if self.state.began is None and len(self._roster.able) < self._schedule.min_clients:
             return []
         has_quorum = len(self._roster.contributors) >= self._schedule.quorum
-        if has_quorum and len(self.state.buffer) >= self._buffer_size():
+        may_close = has_quorum and now >= self._held_until()
+        if may_close and len(self.state.buffer) >= self._buffer_size():
             return [self._close("count", now)]
-        if has_quorum and now >= self._timer():
+        if may_close and now >= self._timer():
             return [self._close("timer", now)]
         if grants := self._grants(now):
             return grants
-        if has_quorum and not self._roster.training and not self.is_expecting(now):
+        if may_close and not self._roster.training and not self.is_expecting(now):
             return [self._close("nobody left", now)]
         return []
 
@@ -115,7 +117,7 @@ class Federation:
 
     def next_deadline(self, now: float) -> float:
         """When `decide` may have a new answer although nothing has happened."""
-        times = [self._timer(), self._time_limit(), self._expected_until]
+        times = [self._timer(), self._time_limit(), self._expected_until, self._held_until()]
         if self._slots_expire():
             seconds = self._schedule.slot_seconds
             times += [task.at + seconds for task in self._roster.training.values()]
@@ -134,6 +136,8 @@ class Federation:
         if training := sorted(self._roster.training):
             more = f" and {len(training) - 5} more" if len(training) > 5 else ""
             return f"updates from {', '.join(training[:5])}{more}"
+        if self._held_until() > 0 and len(self._roster.contributors) >= schedule.quorum:
+            return "more clients, for a few seconds, to compare a very large first update with"
         if self.state.buffer:
             count = len(self._roster.contributors)
             return f"a quorum: {count} of {schedule.quorum} clients have sent an update"
@@ -146,6 +150,17 @@ class Federation:
     def _is_guarded(self) -> bool:
         fleet = max(len(self.present), len(self.state.members))
         return self._settings.weighting.guard and fleet >= _GUARDED_FLEET
+
+    def _peers(self) -> dict[str, Member]:
+        return self.state.members if self._is_guarded() else {}
+
+    def _held_until(self) -> float:
+        """A faulty client is often the first to answer, before there is anyone to compare with."""
+        state = self.state
+        if state.version or state.updates >= _GUARDED_FLEET or not self._settings.weighting.guard:
+            return 0
+        suspects = (update.at for _, update in state.buffer if is_suspect(update))
+        return min(suspects, default=-math.inf) + _SUSPECT_SECONDS
 
     def _time_limit(self) -> float:
         began, seconds = self.state.began, self._settings.stop.seconds
@@ -255,4 +270,4 @@ class Federation:
 
     def _close(self, cause: str, now: float) -> Fact:
         weighting = self._settings.weighting
-        return close_round(self.state, self._weigh, weighting, self._is_guarded(), cause, now)
+        return close_round(self.state, self._weigh, weighting, self._peers(), cause, now)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from trisafed.common.settings import Settings
+from trisafed.server.rules.guard import believed
 from trisafed.server.rules.weighting import mean_metrics
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplex|entropy|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er)")
@@ -50,16 +51,20 @@ class Survey:
     def result(self) -> Score | None:
         if not self.answers:
             return None
-        means = mean_metrics(self.answers)
+        counts = sorted(examples for examples, _ in self.answers)
+        # Of three or more, the largest count is compared with the rest.
+        largest = believed(counts[-1], counts[:-1] if len(counts) > 2 else ())
+        answers = [(largest if n == counts[-1] else n, metrics) for n, metrics in self.answers]
+        means = mean_metrics(answers)
         variances = mean_metrics(
             (examples, {key: (value - means[key]) ** 2 for key, value in metrics.items()})
-            for examples, metrics in self.answers
+            for examples, metrics in answers
         )
         spread = {}
         for key in means:
             values = [metrics[key] for _, metrics in self.answers if key in metrics]
             spread[key] = Spread(math.sqrt(variances[key]), min(values), max(values))
-        examples = sum(examples for examples, _ in self.answers)
+        examples = sum(examples for examples, _ in answers)
         return Score(
             self.round, self.seconds, "clients", examples, means, len(self.answers), spread
         )

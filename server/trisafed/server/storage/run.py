@@ -89,7 +89,7 @@ class Run:
         weights = [groups[str(index)].numpy() for index in range(len(layout))]
         model = GlobalModel(layout, weights, settings)
         model.averages = {int(index): array.numpy() for index, array in tree["averages"].items()}
-        model.optimizer.restore(tree["optimizer"])
+        model.stored_optimizer = tree["optimizer"]
         run = cls(folder, database, model)
         run.state = _STATE.validate_python(snapshot["state"])
         for fact in map(_FACT.validate_json, facts):
