@@ -11,7 +11,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from trisafed.client.binding import Binding
 from trisafed.client.connection import Closed, Connection
+from trisafed.client.encoder import Encoder
 from trisafed.client.link import Link
 from trisafed.client.memory import Memory
 from trisafed.client.replica import Replica
@@ -19,6 +21,7 @@ from trisafed.client.statistics import Census
 from trisafed.client.task import Task, plain_count, plain_metrics
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.framing import chunks
+from trisafed.common.layout import Role
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_from_proto
 from trisafed.common.supervised import Evaluate
@@ -52,9 +55,15 @@ class Visit:
         """Returns the name that the server knows this client by."""
         welcome = self._take(timeout=None).welcome
         self._sre_form = welcome.sre_form
-        self._replica = Replica(self._model, layout_from_proto(welcome.groups))
+        self._binding = Binding(self._model, layout_from_proto(welcome.groups))
+        self._replica = Replica(self._binding)
+        self._encoder = Encoder(self._binding, self._replica)
+        for name, tensor in self._binding.named(Role.TRAINED).items():
+            if not tensor.requires_grad:
+                log.warning("'%s' is frozen here but not on the server, so it will travel", name)
+                break
         self._memory = Memory(self._state, welcome.run, welcome.name)
-        self._replica.restore_local_layers(self._memory.local_layers())
+        self._binding.restore_local_layers(self._memory.local_layers())
         return welcome.name
 
     def tasks(self) -> Iterator[Task]:
@@ -110,7 +119,7 @@ class Visit:
         self._replica.load()
         if self.link.finished.is_set():
             return
-        census, self._local_before = self._take_census(), self._replica.local_layers()
+        census, self._local_before = self._take_census(), self._binding.local_layers()
         skip = partial(self.link.send, pb.ClientMessage(skip=pb.Skip(task=message.id)))
         task = Task(message, self._replica, census, partial(self._push, message, census), skip)
         try:
@@ -136,7 +145,7 @@ class Visit:
             entropy=census.entropy,
             labels=len(census.counts) if census.counts else None,
             metrics=metrics,
-            parts=self._replica.parts(task),
+            parts=self._encoder.begin(task),
             report=self._report(trained_on),
         )
 
@@ -144,7 +153,7 @@ class Visit:
             if self.link.finished.is_set():
                 raise Refused("the run is over")
             first = pb.UpdateChunk(header=header).SerializeToString()
-            pieces = self._replica.encode(header.parts, task.send_values)
+            pieces = self._encoder.frames(header.parts, task.send_values)
             return self._connection.push(chunks(chain([first], pieces)))
 
         try:
@@ -152,9 +161,9 @@ class Visit:
         except Closed:
             raise self.link.failure or TrisaFedError("the loop over tasks has ended") from None
         except Refused as refusal:
-            self._replica.forget_residuals()
+            self._encoder.forget_residuals()
             if not self.link.finished.is_set():  # what spoilt the update may have spoilt these
-                self._replica.restore_local_layers(self._local_before)
+                self._binding.restore_local_layers(self._local_before)
             level = logging.INFO if self.link.finished.is_set() else logging.WARNING
             log.log(level, "the update was not counted: %s", refusal)
             self.link.send(pb.ClientMessage(skip=pb.Skip(task=task.id)))
@@ -162,7 +171,7 @@ class Visit:
         log.info("the update of %d examples counts in round %d", examples, receipt.round)
         self._reported = header.report
         self.link.note_receipt(header)
-        self._memory.remember(trained_on, self._replica.local_layers())
+        self._memory.remember(trained_on, self._binding.local_layers())
         return True
 
     def _score(self, round_number: int) -> None:

@@ -48,7 +48,7 @@ def channel_options(ping_seconds: float, answer_seconds: float) -> list[tuple[st
         ("grpc.http2.max_pings_without_data", 0),
         # A fixed window. Left to grow, gRPC buffers whole models for each transfer.
         ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", 4 * PIECE_BYTES),
+        ("grpc.http2.lookahead_bytes", 2 * PIECE_BYTES + 1024),
         ("grpc.http2.max_frame_size", 2 * PIECE_BYTES),
     ]
 

@@ -1,7 +1,9 @@
 """Running a server."""
 
 import asyncio
+import ctypes
 import logging
+import platform
 import signal
 import threading
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from contextlib import suppress
 
 from torch import nn
 
+from trisafed.common.protocol import MAX_MESSAGE_BYTES
 from trisafed.common.settings import Settings
 from trisafed.common.supervised import Evaluate
 from trisafed.server.blueprint import Blueprint
@@ -31,12 +34,28 @@ def serve(
     `model` stands in for `server.model`, and `evaluate` for `evaluation.data`. `on_ready` gets the
     address once calls are being answered.
     """
+    _share_one_heap()
     folder = Folder(settings.server.state)
     folder.claim()
     try:
-        asyncio.run(_serve(settings, folder, Blueprint(settings, model, evaluate), on_ready))
+        blueprint = Blueprint(settings, model, evaluate)
+        del model  # the run has its own copy
+        asyncio.run(_serve(settings, folder, blueprint, on_ready))
     finally:
         folder.release()
+
+
+def _share_one_heap() -> None:
+    """Pieces are made on one thread and freed on another.
+
+    glibc would keep a heap of them for each thread, and give each piece fresh pages.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(arena_max, 1)
+        mallopt(mmap_threshold, 2 * MAX_MESSAGE_BYTES)
+        mallopt(trim_threshold, 16 * MAX_MESSAGE_BYTES)
 
 
 async def _serve(

@@ -1,0 +1,91 @@
+"""The user's model, seen as the groups of a layout."""
+
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from trisafed.common.layout import Array, Group, Layout, Role, plain_name
+from trisafed.common.tensors import frozen_stamp, read_pieces, shaped_view, write_group
+
+_SMALL_TENSOR = 2**14  # torch copies these on one thread
+_MOST_STAGED = 2**22
+
+
+class _Stage:
+    """For a group of small tensors, where a Python step for each would cost more than its copy."""
+
+    def __init__(self, group: Group) -> None:
+        self._array = group.zeros()
+        self._views = [shaped_view(self._array, slot) for slot in group.slots]
+        self._lock = threading.Lock()  # gRPC's thread may still be reading for a failed upload
+
+    @torch.no_grad()
+    def read(self, tensors: list[Tensor]) -> Array:
+        with self._lock:
+            torch._foreach_copy_(self._views, tensors)
+            return self._array.copy()
+
+    @torch.no_grad()
+    def write(self, array: Array, tensors: list[Tensor]) -> None:
+        with self._lock:
+            self._array[:] = array
+            torch._foreach_copy_(tensors, self._views)
+
+
+class Binding:
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        self._model, self.layout = model, layout
+        own = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
+        self._names = [[own[plain_name(s.tensor.name)] for s in group.slots] for group in layout]
+        self._stages = {
+            index: _Stage(group)
+            for index, group in enumerate(layout)
+            if not group.role.is_constant
+            and group.size <= _MOST_STAGED
+            and all(slot.tensor.values < _SMALL_TENSOR for slot in group.slots)
+        }
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look the tensors up again, since modules replace their buffers and users move models."""
+        state = self._model.state_dict(keep_vars=True)
+        self.tensors: list[list[Tensor]] = [[state[n] for n in names] for names in self._names]
+
+    def named(self, role: Role) -> dict[str, Tensor]:
+        return {
+            plain_name(slot.tensor.name): tensor
+            for group, tensors in zip(self.layout, self.tensors, strict=True)
+            if group.role is role
+            for slot, tensor in zip(group.slots, tensors, strict=True)
+        }
+
+    def read(self, index: int) -> Iterator[tuple[slice, Array]]:
+        """A group piece by piece, in arrays that the caller may overwrite."""
+        if index not in self._stages:
+            return read_pieces(self.layout[index], self.tensors[index])
+        array = self._stages[index].read(self.tensors[index])
+        return ((piece, array[piece]) for piece in self.layout[index].pieces())
+
+    def write(self, index: int, array: Array) -> None:
+        if index in self._stages:
+            self._stages[index].write(array, self.tensors[index])
+        else:
+            write_group(self.layout[index], array, self.tensors[index])
+
+    def frozen_stamps(self) -> dict[int, bytes]:
+        return {
+            index: frozen_stamp(index, (values for _, values in self.read(index)))
+            for index, group in enumerate(self.layout)
+            if group.role is Role.FROZEN
+        }
+
+    def local_layers(self) -> dict[str, Tensor]:
+        return {n: t.detach().cpu().contiguous().clone() for n, t in self.named(Role.LOCAL).items()}
+
+    @torch.no_grad()
+    def restore_local_layers(self, saved: dict[str, Tensor]) -> None:
+        for name, tensor in self.named(Role.LOCAL).items():
+            if name in saved and saved[name].shape == tensor.shape:
+                tensor.copy_(saved[name])
