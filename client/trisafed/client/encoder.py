@@ -57,8 +57,9 @@ class Encoder:
         for index, stamp in self._binding.frozen_stamps().items():
             if not self._replica.holds(stamp):
                 raise TrisaFedError(
-                    f"the loop changed '{self._layout[index].name_at(0)}' or a frozen parameter near"
-                    " it, and such changes never travel; make it a buffer, or name it in layers.local"
+                    f"the loop changed '{self._layout[index].name_at(0)}' or a frozen parameter"
+                    " near it, and such changes never travel; make it a buffer, or name it in"
+                    " layers.local"
                 )
         self._frozen_checked = True
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from trisafed.common.errors import Refused
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
+from trisafed.server.heap import release_freed_pages
 from trisafed.server.narration import describe_round
 from trisafed.server.network.downloads import Edition, Publisher
 from trisafed.server.peer import Peer
@@ -28,6 +29,8 @@ from trisafed.server.storage.run import Run
 
 log = logging.getLogger("trisafed")
 
+_HUGE_BYTES = 2**28
+
 
 class Coordinator:
     """Only `edition` and the byte counts may be used from outside the worker's thread."""
@@ -44,6 +47,7 @@ class Coordinator:
         self._peers: dict[str, Peer] = {}
         self._scorers: set[Peer] = set()
         self._epoch = time.monotonic() - run.state.clock  # it stands while the server is down
+        self._is_huge = sum(array.nbytes for array in run.model.weights) > _HUGE_BYTES
         self._leave_by = float("inf")
         if run.state.began is not None:
             self._commit([Restarted(self.now())])
@@ -143,6 +147,8 @@ class Coordinator:
                 raise RuntimeError(f"cannot read the state folder back: {error}") from error
 
     def _carry_out(self, fact: Fact) -> None:
+        if isinstance(fact, RoundClosed) and self._is_huge:
+            release_freed_pages()  # those of the version before last, which the step cannot use
         changed = self.run.absorb(fact)
         self.rules.apply(fact)
         match fact:

@@ -1,9 +1,7 @@
 """Running a server."""
 
 import asyncio
-import ctypes
 import logging
-import platform
 import signal
 import threading
 from collections.abc import Callable
@@ -11,10 +9,10 @@ from contextlib import suppress
 
 from torch import nn
 
-from trisafed.common.protocol import MAX_MESSAGE_BYTES
 from trisafed.common.settings import Settings
 from trisafed.common.supervised import Evaluate
 from trisafed.server.blueprint import Blueprint
+from trisafed.server.heap import share_one_heap
 from trisafed.server.host import Host
 from trisafed.server.network.listener import Listener
 from trisafed.server.storage.folder import Folder
@@ -34,7 +32,7 @@ def serve(
     `model` stands in for `server.model`, and `evaluate` for `evaluation.data`. `on_ready` gets the
     address once calls are being answered.
     """
-    _share_one_heap()
+    share_one_heap()
     folder = Folder(settings.server.state)
     folder.claim()
     try:
@@ -43,19 +41,6 @@ def serve(
         asyncio.run(_serve(settings, folder, blueprint, on_ready))
     finally:
         folder.release()
-
-
-def _share_one_heap() -> None:
-    """Pieces are made on one thread and freed on another.
-
-    glibc would keep a heap of them for each thread, and give each piece fresh pages.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8  # from malloc.h
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(arena_max, 1)
-        mallopt(mmap_threshold, 2 * MAX_MESSAGE_BYTES)
-        mallopt(trim_threshold, 16 * MAX_MESSAGE_BYTES)
 
 
 async def _serve(
