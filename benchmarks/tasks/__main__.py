@@ -7,6 +7,7 @@ import multiprocessing
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -17,9 +18,9 @@ from trisafed.common.text import byte_count
 _FORMATS = {"accuracy": ".1%", "mae": ".0f", "loss": ".4f"}
 
 
-def measure(case):
+def measure(jitter, case):
     with tempfile.TemporaryDirectory(prefix="trisafed-tasks-") as folder:
-        result = run(*case, Path(folder))
+        result = run(*case, jitter, Path(folder))
     print(*case, json.dumps(result), file=sys.stderr, flush=True)
     return result
 
@@ -44,6 +45,9 @@ def main():
         help="central, or a preset with any settings, as in trisafed,layers.phase=1",
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13])
+    parser.add_argument(
+        "--jitter", type=float, default=1, help="make each task up to this many times as long"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     options = parser.parse_args()
 
@@ -52,7 +56,7 @@ def main():
         (*row, *rest) for row in rows for rest in itertools.product(options.methods, options.seeds)
     ]
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        found = dict(zip(cases, pool.map(measure, cases), strict=True))
+        found = dict(zip(cases, pool.map(partial(measure, options.jitter), cases), strict=True))
 
     federated = [method for method in options.methods if method != "central"]
     header = ["problem", "sites", "metric", *options.methods, *(f"{m} traffic" for m in federated)]

@@ -2,6 +2,8 @@
 
 import math
 import multiprocessing
+import random
+import time
 from contextlib import closing
 from functools import partial
 
@@ -20,7 +22,7 @@ from trisafed.server.status import read_status
 SAME_TRAINER = {"train.epochs": 1, "train.lr": 0.05, "train.batch_size": 32}
 
 
-def run(name, sites, method, seed, folder):
+def run(name, sites, method, seed, jitter, folder):
     """`method` is "central", or a preset followed by any settings: "trisafed,layers.phase=1"."""
     torch.set_num_threads(1)  # a process that has used OpenMP's threads must not fork
     torch.manual_seed(seed)
@@ -50,7 +52,7 @@ def run(name, sites, method, seed, folder):
         server = start_server({})
         while not listening.poll(0.05):
             processes.require_healthy()
-        site = partial(_site, problem, model, listening.recv(), folder, budget)
+        site = partial(_site, problem, model, listening.recv(), folder, budget, jitter)
         for client in [
             processes.start(f"site-{number}", partial(site, number, part, seed))
             for number, part in enumerate(parts)
@@ -70,8 +72,9 @@ def run(name, sites, method, seed, folder):
     }
 
 
-def _site(problem, model, address, folder, budget, number, data, seed):
+def _site(problem, model, address, folder, budget, jitter, number, data, seed):
     torch.manual_seed(1000 * seed + number)
+    delays = random.Random(1000 * seed + number)
     one_pass = problem.loop(model, data)
     labels = (lambda: data.targets) if problem.has_classes else None
     name = f"site-{number}"
@@ -82,7 +85,9 @@ def _site(problem, model, address, folder, budget, number, data, seed):
             if budget.value < len(data):
                 return
             budget.value -= len(data)
+        started = time.monotonic()
         one_pass(task)
+        time.sleep((time.monotonic() - started) * (jitter ** delays.random() - 1))
         task.submit(len(data))
 
 

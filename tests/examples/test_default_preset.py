@@ -16,7 +16,7 @@ from trisafed.server.rules.layers import deep_tensors
 
 def test_a_rare_class_is_not_taken_for_a_common_one(lab):
     # Saying "common" every time gives 90%, and taking the classes as equally common gives 82%.
-    result = lab.spawn(lambda: run("imbalanced", 3, "trisafed", 0, lab.folder)).result()
+    result = lab.spawn(lambda: run("imbalanced", 3, "trisafed", 0, 1, lab.folder)).result()
     assert result["score"] > 0.91
 
 

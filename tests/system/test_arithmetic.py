@@ -114,6 +114,16 @@ def test_a_late_update_counts_by_its_freshness(lab, settings, expected):
     assert server.exported()["late"].unique().tolist() == pytest.approx([expected])
 
 
+@pytest.mark.parametrize(("missing", "step"), [("a", 3), ("ab", 2)])
+def test_a_round_that_slow_clients_miss_takes_a_shorter_step(lab, missing, step):
+    server = lab.server(three, "--rounds", 1, "--min-clients", len(missing) + 1)
+    silent = [RawClient(server.address, name, three()) for name in missing]
+    assert server.client("c", three, adding(6)).result()["w"][0] == 1 + step
+    assert f"damped to {step / 6:.0%}" in server.log
+    for client in silent:
+        client.close()
+
+
 def test_entropy_weighs_updates(lab):
     settings = {"weighting.information": "entropy"}
     server = lab.server(

@@ -22,7 +22,7 @@ def describe_round(closed: RoundClosed) -> str:
     parts = [
         f"round {closed.round}: {', '.join(names)}",
         scopes.get(full, f"all layers from {full} of {len(shares)}"),
-        f"damped to {closed.damping:.0%}" if closed.damping < 1 else "",
+        f"damped to {step:.0%}" if (step := closed.damping * closed.coverage) < 1 else "",
         f"training {metric_list(closed.metrics)}" if closed.metrics else "",
         f"{byte_count(closed.bytes_up)} up, {byte_count(closed.bytes_down)} down so far",
     ]

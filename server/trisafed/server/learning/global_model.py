@@ -70,6 +70,7 @@ class GlobalModel:
             with open_upload(update.file) as file:
                 for index, piece, values in read_back(self.layout, update.parts, file):
                     shrink = share.shrink.get(section_of(self.layout[index]), 1)
+                    shrink *= closed.coverage
                     folds[index].add(piece, values, share.weight / totals[index], shrink)
         for fold in folds.values():
             fold.finish()

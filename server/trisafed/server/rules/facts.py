@@ -70,6 +70,7 @@ class RoundClosed:
     damping: float
     metrics: dict[str, float]
     activated: tuple[Task, ...]
+    coverage: float = 1  # its updates, as a share of those that it would have waited for
     bytes_up: int = 0  # in the whole run so far
     bytes_down: int = 0
     kind: Literal["round_closed"] = "round_closed"

@@ -7,6 +7,8 @@ so a failed write or a refusal leaves the run as it was.
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.plugins import choose
@@ -25,6 +27,9 @@ _REJOIN_SECONDS = 10  # how long a restarted server expects its clients back
 _RANKED_PER_SPARE = 50  # a ranking of 500 clients serves for 10 more grants
 _RANKING_SECONDS = 1
 _SUSPECT_SECONDS = 10
+_SMALLEST_BUFFER = 4
+_RECENT_ROUNDS = 10
+_SLOW = 4  # times as long as another client's task
 _GUARDED_FLEET = 3  # of two clients that disagree, either may be the faulty one
 
 
@@ -177,7 +182,9 @@ class Federation:
     def _buffer_size(self) -> float:
         if self._schedule.buffer or self._schedule.synchronous:
             return self._schedule.buffer or math.inf
-        return max(4, min(self._schedule.concurrency or math.inf, len(self.present)) // 3)
+        return max(
+            _SMALLEST_BUFFER, min(self._schedule.concurrency or math.inf, len(self.present)) // 3
+        )
 
     def _timer(self) -> float:
         """When the open round closes with what it has."""
@@ -187,16 +194,25 @@ class Federation:
         deadline = self.state.opened + (schedule.round_seconds or math.inf)
         if schedule.synchronous or schedule.buffer:
             return deadline
+        patience = min(self._patience(), default=math.inf)
         if self._is_guarded() and self.state.updates < 2:
-            return deadline  # the guard needs a second update to judge the first by
-        return min([deadline, *self._patience()])
+            # The guard would like a second update to judge the first by.
+            patience = max(patience, self.state.buffer[0][1].at + _SUSPECT_SECONDS)
+        return min(deadline, patience)
 
     def _patience(self) -> Iterator[float]:
-        """A client that only the open round keeps from a free slot waits as long as it trained."""
-        if len(self._roster.training) < (self._schedule.concurrency or math.inf):
+        """How long clients that only the open round keeps from a free slot will wait.
+
+        A round of one site pulls the model towards that site's data, so a peer that is merely a
+        little slower is worth waiting for. A slow device is not.
+        """
+        training = self._roster.training.values()
+        if len(training) < (self._schedule.concurrency or math.inf):
+            newest = max((task.at for task in training), default=0)
             for task, update in self.state.buffer:
                 if update.version == self.state.version:
-                    yield update.at + (update.at - task.at)
+                    took = update.at - task.at
+                    yield max(update.at + took, newest + _SLOW * took)
 
     def _slots_expire(self) -> bool:
         """A hung loop cannot be told from a slow one, so neither keeps its slot for ever."""
@@ -270,4 +286,12 @@ class Federation:
 
     def _close(self, cause: str, now: float) -> Fact:
         weighting = self._settings.weighting
-        return close_round(self.state, self._weigh, weighting, self._peers(), cause, now)
+        closed = close_round(self.state, self._weigh, weighting, self._peers(), cause, now)
+        if self._schedule.synchronous or self._schedule.buffer or weighting.damping == "none":
+            return closed
+        # A short round takes a short step, or the one site in it would pull the model its own way.
+        since = max(1, closed.round - _RECENT_ROUNDS)
+        recent = (name for name, member in self.state.members.items() if member.last_round >= since)
+        fleet = {*islice(self._roster.able, _SMALLEST_BUFFER), *islice(recent, _SMALLEST_BUFFER)}
+        wanted = min(_SMALLEST_BUFFER, self._schedule.concurrency or math.inf, len(fleet))
+        return replace(closed, coverage=min(1, len(self.state.buffer) / wanted))
