@@ -33,7 +33,11 @@ def test_replay_under_the_defaults_gives_the_very_model_that_clients_hold(lab):
 
 
 def closed(*tasks):
-    return {"damping": 1, "shares": [{"task": task, "weight": 1 / len(tasks)} for task in tasks]}
+    return {
+        "damping": 1,
+        "coverage": 1,
+        "shares": [{"task": task, "weight": 1 / len(tasks)} for task in tasks],
+    }
 
 
 @pytest.mark.parametrize(
