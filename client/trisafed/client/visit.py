@@ -46,7 +46,6 @@ class Visit:
         self._take_census, self._evaluate = take_census, evaluate
         self._reported: pb.Report | None = None
         self._census_rest = _CENSUS_SECONDS
-        self._local_before: dict[str, Tensor] = {}
         self.link = Link(
             connection, describe(model), evaluate is not None, partial(self._fetch, final=True)
         )
@@ -119,9 +118,10 @@ class Visit:
         self._replica.load()
         if self.link.finished.is_set():
             return
-        census, self._local_before = self._take_census(), self._binding.local_layers()
+        census = self._take_census()
+        submit = partial(self._push, message, census, self._binding.local_layers())
         skip = partial(self.link.send, pb.ClientMessage(skip=pb.Skip(task=message.id)))
-        task = Task(message, self._replica, census, partial(self._push, message, census), skip)
+        task = Task(message, self._replica, census, submit, skip)
         try:
             yield task
         except GeneratorExit:
@@ -135,7 +135,12 @@ class Visit:
             )
 
     def _push(
-        self, task: pb.Task, census: Census, examples: int, metrics: dict[str, float]
+        self,
+        task: pb.Task,
+        census: Census,
+        local_before: dict[str, Tensor],
+        examples: int,
+        metrics: dict[str, float],
     ) -> bool:
         trained_on = census if census.examples else Census(examples)
         header = pb.UpdateChunk.Header(
@@ -163,7 +168,7 @@ class Visit:
         except Refused as refusal:
             self._encoder.forget_residuals()
             if not self.link.finished.is_set():  # what spoilt the update may have spoilt these
-                self._binding.restore_local_layers(self._local_before)
+                self._binding.restore_local_layers(local_before)
             level = logging.INFO if self.link.finished.is_set() else logging.WARNING
             log.log(level, "the update was not counted: %s", refusal)
             self.link.send(pb.ClientMessage(skip=pb.Skip(task=task.id)))

@@ -43,6 +43,11 @@ class TensorSpec:
         return (self.name, *self.aliases)
 
     @property
+    def layer(self) -> str:
+        """The module that holds it, or its own name if the model does."""
+        return self.name.rpartition(".")[0] or self.name
+
+    @property
     def values(self) -> int:
         """How many real numbers it holds."""
         return math.prod(self.shape) * (2 if self.dtype.startswith("complex") else 1)

@@ -48,12 +48,8 @@ class Host:
     def __init__(
         self, settings: Settings, folder: Folder, blueprint: Blueprint, wake: Callable[[], None]
     ) -> None:
-        self._settings, self._folder, self._blueprint, self._wake = (
-            settings,
-            folder,
-            blueprint,
-            wake,
-        )
+        self._settings, self._folder = settings, folder
+        self._blueprint, self._wake = blueprint, wake
         self.coordinator: Coordinator | None = None
         self._database = database = Database(folder.path, create=True)
         self._bulletin = Bulletin(database)

@@ -38,13 +38,10 @@ class GlobalModel:
     def optimizer(self) -> Paced:
         """Built on first use, so that exporting a finished run needs none of the user's code."""
         inner = build_optimizer(self._optimizer_settings, self.layout, self.weights)
-        optimizer, stored, self.stored_optimizer = (
-            Paced(inner, self.layout),
-            self.stored_optimizer,
-            None,
-        )
-        if stored:
-            optimizer.restore(stored)
+        optimizer = Paced(inner, self.layout)
+        if self.stored_optimizer:
+            optimizer.restore(self.stored_optimizer)
+            self.stored_optimizer = None
         return optimizer
 
     @property
@@ -97,10 +94,8 @@ class GlobalModel:
         along = lead_squared = change_squared = 0.0
         for index, gradient in gradients.items():
             for piece in self.layout[index].pieces():
-                lead, change = (
-                    self.weights[index][piece] - self.averages[index][piece],
-                    gradient[piece],
-                )
+                lead = self.weights[index][piece] - self.averages[index][piece]
+                change = gradient[piece]
                 # Unlike BLAS, einsum starts no threads.
                 along -= float(np.einsum("i,i", lead, change))
                 lead_squared += float(np.einsum("i,i", lead, lead))

@@ -75,7 +75,7 @@ def describe_layout(layout: Layout) -> str:
         kinds.setdefault(kind, []).extend(slot.tensor for slot in group.slots)
     lines = []
     for kind, specs in kinds.items():
-        layers = list(dict.fromkeys(spec.name.rpartition(".")[0] or spec.name for spec in specs))
+        layers = list(dict.fromkeys(spec.layer for spec in specs))
         shown = (
             layers if len(layers) <= 6 else [*layers[:3], f"({len(layers) - 4} more)", layers[-1]]
         )

@@ -42,6 +42,7 @@ class Federation:
         self._ranked_at = 0.0
         self._settings = settings
         self._schedule = settings.schedule
+        self._buffer_follows_fleet = not (settings.schedule.synchronous or settings.schedule.buffer)
         self._select = choose("selection.name", settings.selection.name, SELECTORS)
         self._weigh = choose("weighting.name", settings.weighting.name, WEIGHERS)
         self._expected: set[str] = set()
@@ -180,7 +181,7 @@ class Federation:
         return None
 
     def _buffer_size(self) -> float:
-        if self._schedule.buffer or self._schedule.synchronous:
+        if not self._buffer_follows_fleet:
             return self._schedule.buffer or math.inf
         return max(
             _SMALLEST_BUFFER, min(self._schedule.concurrency or math.inf, len(self.present)) // 3
@@ -192,7 +193,7 @@ class Federation:
             return math.inf
         schedule = self._schedule
         deadline = self.state.opened + (schedule.round_seconds or math.inf)
-        if schedule.synchronous or schedule.buffer:
+        if not self._buffer_follows_fleet:
             return deadline
         patience = min(self._patience(), default=math.inf)
         if self._is_guarded() and self.state.updates < 2:
@@ -287,7 +288,7 @@ class Federation:
     def _close(self, cause: str, now: float) -> Fact:
         weighting = self._settings.weighting
         closed = close_round(self.state, self._weigh, weighting, self._peers(), cause, now)
-        if self._schedule.synchronous or self._schedule.buffer or weighting.damping == "none":
+        if not self._buffer_follows_fleet or weighting.damping == "none":
             return closed
         # A short round takes a short step, or the one site in it would pull the model its own way.
         since = max(1, closed.round - _RECENT_ROUNDS)

@@ -47,7 +47,7 @@ def deep_tensors(specs: Sequence[TensorSpec], settings: Layers) -> set[str]:
     named_shallow = matching(specs, settings.shallow, "layers.shallow")
     named_deep = matching(specs, settings.deep, "layers.deep")
     layers = _shallow_layers(trained, settings)
-    late = [spec for spec in trained if _layer(spec) not in layers]
+    late = [spec for spec in trained if spec.layer not in layers]
     automatic = {spec.name for spec in late} if _saves_much(late, specs, settings) else set()
     everything = {spec.name for spec in trained}
     deep = ((automatic - named_shallow) | named_deep) & everything
@@ -61,15 +61,11 @@ def _saves_much(late: Sequence[TensorSpec], specs: Sequence[TensorSpec], setting
     return not settings.min_deep or values >= max(settings.min_deep, frozen // 10)
 
 
-def _layer(spec: TensorSpec) -> str:
-    return spec.name.rpartition(".")[0] or spec.name
-
-
 def _shallow_layers(trained: Sequence[TensorSpec], settings: Layers) -> set[str]:
     """The earliest layers that fit the share, passing over leading tables such as embeddings."""
     sizes: Counter[str] = Counter()
     for spec in trained:
-        sizes[_layer(spec)] += spec.values
+        sizes[spec.layer] += spec.values
     room = settings.shallow_share * sizes.total()
     head = next(reversed(sizes), "")
     head_size = sizes.pop(head, 0)
