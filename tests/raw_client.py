@@ -58,6 +58,12 @@ class RawClient:
         """The round on the receipt."""
         return pb.Receipt.FromString(self._call("stream_unary", "PushUpdate", iter(chunks))).round
 
+    def start_push(self, chunks):
+        call = self.channel.stream_unary(
+            "/trisafed.v1.Federation/PushUpdate", pb.UpdateChunk.SerializeToString
+        )
+        return call.future(chunks, metadata=self._metadata, timeout=120)
+
     def refusal(self, chunks):
         with pytest.raises(grpc.RpcError) as caught:
             self.push(chunks)

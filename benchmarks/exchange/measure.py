@@ -43,6 +43,7 @@ class Result:
     rounds_seconds: list[float]
     server_cpu_seconds: float  # for each round
     server_mib: float
+    serving_mib: float  # without processes that ended before the clients started
     client_mib: float
     server_imports_mib: float | None  # known for the systems that announce it
     client_imports_mib: float | None
@@ -79,12 +80,12 @@ def measure(case: Case, timeout: float) -> Result:
         def progress():
             return f"{len(_lines(folder))} of {tasks} tasks began"
 
-        def wait_until(condition):
+        def wait_until(condition, pause=_SAMPLE_SECONDS):
             done = False
             while not done:
                 if time.monotonic() > deadline:
                     raise TimeoutError(progress() + trees["server"].tail())
-                time.sleep(_SAMPLE_SECONDS)
+                time.sleep(pause)
                 done = trees["server"].root.poll() is not None or condition()
                 for role, gauge in gauges.items():
                     gauge.sample(processes(role))
@@ -92,9 +93,11 @@ def measure(case: Case, timeout: float) -> Result:
                     tree.require_no_failure()
 
         start("server", network.server)
+        starting_mib = 0
         if not system.starts_clients:
             pid = trees["server"].root.pid
-            wait_until(lambda: (folder / "ready").exists() and is_listening(pid, work.port))
+            wait_until(lambda: (folder / "ready").exists() and is_listening(pid, work.port), 0.01)
+            starting_mib, gauges["server"] = gauges["server"].peak_mib, Gauge()
             for number in range(case.clients):
                 start(str(number), network.client(number))
         wait_until(lambda: not system.exits and len(_lines(folder)) >= tasks)
@@ -102,7 +105,7 @@ def measure(case: Case, timeout: float) -> Result:
         if len(records) != tasks:
             raise RuntimeError(progress() + trees["server"].tail())
         imports = [_announced(folder, role).get("mib") for role in gauges]
-    return _summarise(case, records, *gauges.values(), imports)
+    return _summarise(case, records, *gauges.values(), starting_mib, imports)
 
 
 def _environment(work: Work, python: Path) -> dict[str, str]:
@@ -126,7 +129,7 @@ def _lines(folder: Path) -> list[str]:
     return [line for log in folder.glob("client-*.jsonl") for line in log.read_text().splitlines()]
 
 
-def _summarise(case, records, server, client, imports) -> Result:
+def _summarise(case, records, server, client, starting_mib, imports) -> Result:
     (error,) = (record["error"] for record in records if "error" in record)
     if not error <= SYSTEMS[case.system].tolerance:
         raise RuntimeError(f"the final model is off by {error:.3g} of the way that it moved")
@@ -143,6 +146,7 @@ def _summarise(case, records, server, client, imports) -> Result:
         median(seconds),
         seconds,
         float(cpu_after - cpu_before) / len(seconds),
+        max(starting_mib, server.peak_mib),
         server.peak_mib,
         client.peak_mib,
         *imports,

@@ -7,6 +7,7 @@ _FIGURES = {
     "seconds a round": "round_seconds",
     "server CPU seconds": "server_cpu_seconds",
     "server MiB": "server_mib",
+    "while serving": "serving_mib",
     "client MiB": "client_mib",
     "MB a round": "megabytes",
 }
@@ -90,8 +91,10 @@ def _headlines(comparisons: dict[str, list[dict]]) -> list[list[str]]:
         ("seconds a round", ("large", "peer"), ("large", "trisafed-default")),
         ("MB a round", ("large", "peer"), ("large", "trisafed-default")),
         ("server MiB", ("large", "peer"), ("large", "trisafed")),
+        ("while serving", ("large", "peer"), ("large", "trisafed")),
         ("server MiB", ("large-32", "peer"), ("large-32", "trisafed")),
         ("server MiB", ("large-32", "trisafed"), ("large", "trisafed")),
+        ("while serving", ("large-32", "trisafed"), ("large", "trisafed")),
         ("seconds a round", ("small", "flower"), ("small", "trisafed")),
         ("seconds a round", ("shaped", "flower"), ("shaped", "trisafed-default")),
         ("seconds a round", ("tensors", "tiny-tensors"), ("tensors", "few-tensors")),

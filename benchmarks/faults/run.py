@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import closing
 
 import psutil
 import torch
@@ -165,12 +165,7 @@ class FaultRun:
         return self._random.choice(list(self._ledgers))
 
     def _partial_uploads(self):
-        tasks = set()
-        for path in self._state.glob("uploads/*"):
-            with suppress(FileNotFoundError):
-                if path.stat().st_size < UPLOAD_BYTES:
-                    tasks.add(int(path.name.partition("-")[0]))
-        return tasks
+        return {int(path.name.partition("-")[0]) for path in self._state.glob("uploads/*.part")}
 
     def _has_draft_snapshot(self):
         return any(self._state.glob("models/.snapshot-*"))

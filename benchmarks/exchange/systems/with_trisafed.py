@@ -3,24 +3,21 @@
 import sys
 from pathlib import Path
 
-import torch
 from workload import Work
 
-from trisafed.client import Client
 from trisafed.common.configuration import load_settings
 
 work = Work.from_environment()
-role, variant = sys.argv[1:3]
-secure = variant == "default"
 folder = Path(work.folder)
 
 
 def build():
-    work.announce(role)
+    import torch
+
     return torch.nn.ParameterList(map(torch.from_numpy, work.initial()))
 
 
-def server():
+def server(secure):
     from trisafed.server.daemon import serve
     from trisafed.server.network.access import Access
 
@@ -29,7 +26,9 @@ def server():
             Access(folder / "state").invite(str(number), folder / f"{number}.invite")
         (folder / "ready").touch()
 
+    work.announce("server")
     values = {
+        "server.model": "with_trisafed:build",
         "server.listen": work.address,
         "server.state": folder / "state",
         "server.insecure": not secure,
@@ -39,10 +38,13 @@ def server():
     if secure:
         default = load_settings().wire
         values |= {"wire.upload": default.upload, "wire.download": default.download}
-    serve(load_settings("fedavg", overrides=values), build(), on_ready=invite_clients)
+    serve(load_settings("fedavg", overrides=values), on_ready=invite_clients)
 
 
-def client(number):
+def client(number, secure):
+    from trisafed.client import Client
+
+    work.announce(number)
     model = build()
     arrays = [parameter.detach().numpy() for parameter in model]
     target = folder / f"{number}.invite" if secure else work.address
@@ -51,4 +53,6 @@ def client(number):
         task.submit(examples=1)
 
 
-server() if role == "server" else client(int(role))
+if __name__ == "__main__":
+    role, secure = sys.argv[1], sys.argv[2] == "default"
+    server(secure) if role == "server" else client(int(role), secure)

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Iterator
+from operator import is_
 
 import torch
 from torch import Tensor, nn
 
-from trisafed.common.layout import Array, Group, Layout, Role, plain_name
-from trisafed.common.tensors import frozen_stamp, read_pieces, shaped_view, write_group
+from trisafed.common.layout import Array, Group, Layout, Role, frozen_stamp, plain_name
+from trisafed.common.tensors import read_pieces, shaped_view, write_group
 
 _SMALL_TENSOR = 2**14  # torch copies these on one thread
 _MOST_STAGED = 2**22
@@ -46,12 +47,20 @@ class Binding:
             and group.size <= _MOST_STAGED
             and all(slot.tensor.values < _SMALL_TENSOR for slot in group.slots)
         }
+        self._members: list[Tensor | None] = []
         self.refresh()
 
     def refresh(self) -> None:
         """Look the tensors up again, since modules replace their buffers and users move models."""
+        members: list[Tensor | None] = []
+        for module in self._model.modules():  # several times quicker than a state_dict
+            members += (*module._parameters.values(), *module._buffers.values())
+        if len(members) == len(self._members) > 0 and all(map(is_, members, self._members)):
+            return
         state = self._model.state_dict(keep_vars=True)
         self.tensors: list[list[Tensor]] = [[state[n] for n in names] for names in self._names]
+        # A hook can put tensors in a state_dict that no module holds.
+        self._members = members if {*map(id, state.values())} <= {*map(id, members)} else []
 
     def named(self, role: Role) -> dict[str, Tensor]:
         return {

@@ -100,6 +100,26 @@ class Connection:
             return self._call(self._channel.unary_unary, "PushUpdate", first)  # type: ignore[no-any-return]
         return self._call(self._channel.stream_unary, "PushUpdate", chain([first, second], chunks))  # type: ignore[no-any-return]
 
+    def push_in_turn(self, header: bytes, chunks: Iterator[bytes]) -> bytes:
+        """The chunks follow once the server has answered the header."""
+        answered = threading.Event()
+
+        def requests() -> Iterator[bytes]:
+            yield header
+            answered.wait()
+            yield from chunks
+
+        call = self._call(
+            lambda path: self._channel.stream_unary(path).future, "PushUpdate", requests()
+        )
+        try:
+            call.initial_metadata()
+            answered.set()
+            return call.result()  # type: ignore[no-any-return]
+        finally:
+            call.cancel()
+            answered.set()
+
     def agree(self, request: bytes) -> bytes:
         return self._call(self._channel.unary_unary, "AgreeOnData", request)  # type: ignore[no-any-return]
 

@@ -159,6 +159,8 @@ class Visit:
                 raise Refused("the run is over")
             first = pb.UpdateChunk(header=header).SerializeToString()
             pieces = self._encoder.frames(header.parts, task.send_values)
+            if task.await_turn:
+                return self._connection.push_in_turn(first, chunks(pieces))
             return self._connection.push(chunks(chain([first], pieces)))
 
         try:

@@ -1,5 +1,6 @@
 """How a model's tensors lie in flat groups. Server and clients agree on this once."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -118,3 +119,10 @@ def first_difference(
     for own in unmatched.values():
         return f"tensor '{own.name}' is in {we} but not in {they}"
     return None
+
+
+def frozen_stamp(index: int, pieces: Iterable[Array]) -> bytes:
+    digest = hashlib.sha256(str(index).encode())
+    for piece in pieces:
+        digest.update(piece.data)
+    return digest.digest()

@@ -1,18 +1,26 @@
-"""Named tensors in a safetensors file."""
+"""Named tensors or arrays in a safetensors file. Arrays need no torch."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
+from typing import Any, Literal, TypeAlias
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import replacing
 
+Framework: TypeAlias = Literal["torch", "numpy"]
 
-def save_model_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+
+def save_model_file(
+    path: Path,
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, str],
+    framework: Framework = "torch",
+) -> None:
     """No two of the tensors may share memory."""
+    save_file = import_module(f"safetensors.{framework}").save_file
     with replacing(path) as draft:
         try:
             save_file(dict(tensors), draft, {"format": "pt", **metadata})
@@ -20,11 +28,14 @@ def save_model_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping
             raise OSError(f"cannot write {path}: {error}") from error
 
 
-def load_model_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def load_model_file(
+    path: Path, framework: Framework = "torch"
+) -> tuple[dict[str, Any], dict[str, str]]:
     try:
-        with safe_open(path, framework="pt") as file:
-            # Copies, since the file is mapped into memory and may be replaced.
-            names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+        with safe_open(path, framework) as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if framework == "torch":  # these are views of the file, which may be replaced
+                tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+            return tensors, file.metadata() or {}
     except SafetensorError as error:
         raise TrisaFedError(f"{path} is damaged, or is not a safetensors file: {error}") from error

@@ -1,7 +1,6 @@
 """Moving values between a module's tensors and a layout's flat arrays."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -146,10 +145,3 @@ def to_state_dict(layout: Layout, weights: Sequence[Array]) -> dict[str, Tensor]
         for slot in group.slots
         for name in slot.tensor.names
     }
-
-
-def frozen_stamp(index: int, pieces: Iterable[Array]) -> bytes:
-    digest = hashlib.sha256(str(index).encode())
-    for piece in pieces:
-        digest.update(piece.data)
-    return digest.digest()

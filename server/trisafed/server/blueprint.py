@@ -1,6 +1,6 @@
 """Where the server's model and its evaluation data come from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,23 +9,19 @@ from torch import Tensor, nn
 
 from trisafed.common.data.schema import Schema, SiteSummary, agree
 from trisafed.common.data.sources import open_source
-from trisafed.common.errors import Refused, TrisaFedError
-from trisafed.common.layout import Role, TensorSpec, first_difference, plain_name
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.layout import Array, Layout, Role, TensorSpec, plain_name
 from trisafed.common.model_file import load_model_file
 from trisafed.common.models import build_model, needs_schema
 from trisafed.common.settings import Settings
 from trisafed.common.supervised import Evaluate, score, size_of
-from trisafed.common.tensors import dtype_name
-from trisafed.server.scoring import Evaluator
-
-
-def require_same_model(ours: Iterable[TensorSpec], clients: Sequence[TensorSpec]) -> None:
-    if difference := first_difference(ours, clients, "the server's", "this client's"):
-        raise Refused(f"the models differ: {difference}")
+from trisafed.common.tensors import describe, dtype_name
+from trisafed.server.evaluator import Evaluator
+from trisafed.server.learning.planning import plan_layout, read_weights
 
 
 class Blueprint:
-    """A model given as code, as a built-in that the data sizes, or as weights alone."""
+    """The `Origin` of a module, of a built-in that the data sizes, or of weights alone."""
 
     def __init__(self, settings: Settings, module: nn.Module | None, evaluate: Evaluate | None):
         self._settings, self._module, self._evaluate = settings, module, evaluate
@@ -50,12 +46,23 @@ class Blueprint:
     def summary(self) -> SiteSummary | None:
         return self._source.summary() if self._source else None
 
-    def module(self) -> nn.Module | None:
-        if self._module is None and self._spec:
+    def specs(self, known: Sequence[TensorSpec]) -> list[TensorSpec]:
+        if self.has_weights_only:
+            return self._file_specs(known) if known else []
+        if self._module is None and self._spec and not self.awaits_schema:
             self._module = build_model(self._spec, self.schema)
-        return self._module
+        if self._module is None:
+            return []
+        if not (specs := describe(self._module)):
+            raise TrisaFedError("the model has no parameter to train")
+        return specs
 
-    def file_specs(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    def lay_out(self, specs: Sequence[TensorSpec]) -> tuple[Layout, list[Array]]:
+        layout = plan_layout(specs, self._settings.layers)
+        state = self._named_as(specs) if self._module is None else self._module.state_dict()
+        return layout, read_weights(layout, state)
+
+    def _file_specs(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
         """What the file holds, with the roles and ties that `specs` give it."""
         state = self._named_as(specs)
         held = [
@@ -67,11 +74,6 @@ class Blueprint:
         others = (name for name in self._file or () if plain_name(name) not in known)
         return held + [TensorSpec(name, (), "", Role.FROZEN) for name in others]
 
-    def weights_for(self, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
-        """The file's tensors, under the names of a client that says which are parameters."""
-        require_same_model(self.file_specs(specs), specs)
-        return self._named_as(specs)
-
     def _named_as(self, specs: Sequence[TensorSpec]) -> dict[str, Tensor]:
         # A file may hold a tied tensor under any of its names, or under all.
         plain = {plain_name(name): tensor for name, tensor in (self._file or {}).items()}
@@ -79,7 +81,6 @@ class Blueprint:
         return {own: plain[name] for own, name in names if name in plain}
 
     def into_evaluator(self) -> Evaluator | None:
-        """Lets go of the initial weights, which the run has copied by now."""
         module, self._module, self._file = self._module, None, None
         if module is None or not (self._evaluate or self._source):
             return None

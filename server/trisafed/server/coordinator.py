@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from trisafed.common.errors import Refused
 from trisafed.common.proto import federation_pb2 as pb
@@ -11,6 +12,7 @@ from trisafed.common.settings import Settings
 from trisafed.server.heap import release_freed_pages
 from trisafed.server.narration import describe_round
 from trisafed.server.network.downloads import Edition, Publisher
+from trisafed.server.network.turns import TURNS
 from trisafed.server.peer import Peer
 from trisafed.server.rules.claims import Report
 from trisafed.server.rules.facts import (
@@ -24,19 +26,23 @@ from trisafed.server.rules.facts import (
 )
 from trisafed.server.rules.federation import Federation
 from trisafed.server.rules.layers import scope
-from trisafed.server.scoring import Evaluator, Scoring
+from trisafed.server.scoring import Scoring
 from trisafed.server.storage.run import Run
+
+if TYPE_CHECKING:
+    from trisafed.server.evaluator import Evaluator
 
 log = logging.getLogger("trisafed")
 
 _HUGE_BYTES = 2**28
+_LARGE_BYTES = 2**24
 
 
 class Coordinator:
-    """Only `edition` and the byte counts may be used from outside the worker's thread."""
+    """Other threads may use `edition`, `open_task`, `takes_turns` and the byte counts."""
 
     def __init__(
-        self, run: Run, settings: Settings, evaluator: Evaluator | None, wake: Callable[[], None]
+        self, run: Run, settings: Settings, evaluator: "Evaluator | None", wake: Callable[[], None]
     ) -> None:
         self.run, self._settings = run, settings
         self.rules = Federation(settings, run.state)
@@ -47,13 +53,17 @@ class Coordinator:
         self._peers: dict[str, Peer] = {}
         self._scorers: set[Peer] = set()
         self._epoch = time.monotonic() - run.state.clock  # it stands while the server is down
-        self._is_huge = sum(array.nbytes for array in run.model.weights) > _HUGE_BYTES
+        self._bytes = sum(array.nbytes for array in run.model.weights)
         self._leave_by = float("inf")
         if run.state.began is not None:
             self._commit([Restarted(self.now())])
 
     def now(self) -> float:
         return time.monotonic() - self._epoch
+
+    @property
+    def takes_turns(self) -> bool:
+        return self._bytes > _LARGE_BYTES and len(self._peers) > TURNS
 
     def edition(self, exact_round: int | None) -> Edition:
         if exact_round is None:
@@ -96,6 +106,11 @@ class Coordinator:
         self.errors[name] = reason
         if self.rules.holds(name, task):
             self._commit([TaskDropped(name, "refused", self.now())])
+
+    def open_task(self, update: Update) -> Task | None:
+        """A glance that spares an ordinary update a wait for `expect`. `accept` checks it all."""
+        task = self.run.state.tasks.get(update.client)
+        return task if task and task.id == update.task else None
 
     def expect(self, update: Update) -> Task | int:
         """The task that an update answers, or its round if it has been accepted before."""
@@ -147,7 +162,7 @@ class Coordinator:
                 raise RuntimeError(f"cannot read the state folder back: {error}") from error
 
     def _carry_out(self, fact: Fact) -> None:
-        if isinstance(fact, RoundClosed) and self._is_huge:
+        if isinstance(fact, RoundClosed) and self._bytes > _HUGE_BYTES:
             release_freed_pages()  # those of the version before last, which the step cannot use
         changed = self.run.absorb(fact)
         self.rules.apply(fact)
@@ -172,6 +187,7 @@ class Coordinator:
             codec=self._settings.wire.upload,
             send_values=self.run.model.holds_values,
             training=pb.Training(**self._settings.train.model_dump()),
+            await_turn=self.takes_turns,
         )
         self._peers[task.client].send(pb.ServerMessage(task=message))
 

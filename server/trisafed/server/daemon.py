@@ -6,25 +6,29 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-
-from torch import nn
+from typing import TYPE_CHECKING
 
 from trisafed.common.settings import Settings
-from trisafed.common.supervised import Evaluate
-from trisafed.server.blueprint import Blueprint
+from trisafed.server.apart import BuiltApart, can_build_apart
 from trisafed.server.heap import share_one_heap
 from trisafed.server.host import Host
 from trisafed.server.network.listener import Listener
+from trisafed.server.origin import Origin
 from trisafed.server.storage.folder import Folder
 from trisafed.server.worker import Worker
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from trisafed.common.supervised import Evaluate
 
 log = logging.getLogger("trisafed")
 
 
 def serve(
     settings: Settings,
-    model: nn.Module | None = None,
-    evaluate: Evaluate | None = None,
+    model: "nn.Module | None" = None,
+    evaluate: "Evaluate | None" = None,
     on_ready: Callable[[str], object] | None = None,
 ) -> None:
     """Serve until the run is over, or until SIGINT or SIGTERM.
@@ -36,9 +40,15 @@ def serve(
     folder = Folder(settings.server.state)
     folder.claim()
     try:
-        blueprint = Blueprint(settings, model, evaluate)
+        origin: Origin
+        if evaluate is None and can_build_apart(settings):
+            origin = BuiltApart(settings)
+        else:
+            from trisafed.server.blueprint import Blueprint
+
+            origin = Blueprint(settings, model, evaluate)
         del model  # the run has its own copy
-        asyncio.run(_serve(settings, folder, blueprint, on_ready))
+        asyncio.run(_serve(settings, folder, origin, on_ready))
     finally:
         folder.release()
 
@@ -46,11 +56,11 @@ def serve(
 async def _serve(
     settings: Settings,
     folder: Folder,
-    blueprint: Blueprint,
+    origin: Origin,
     on_ready: Callable[[str], object] | None,
 ) -> None:
     worker = Worker()
-    host = Host(settings, folder, blueprint, worker.wake)
+    host = Host(settings, folder, origin, worker.wake)
     listener = Listener(settings)
     interrupted = asyncio.Event()
 

@@ -4,9 +4,7 @@ import logging
 import sqlite3
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-
-from torch import Tensor
+from collections.abc import Callable, Sequence
 
 from trisafed.common.data.schema import Schema, SiteSummary
 from trisafed.common.errors import Busy, TrisaFedError
@@ -15,13 +13,12 @@ from trisafed.common.plugins import choose
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_to_proto
 from trisafed.common.settings import Settings
-from trisafed.common.tensors import describe
-from trisafed.server.blueprint import Blueprint, require_same_model
 from trisafed.server.bulletin import Bulletin
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.learning.global_model import GlobalModel
 from trisafed.server.learning.optimizers import OPTIMIZERS
-from trisafed.server.learning.planning import describe_layout, plan_layout, read_weights
+from trisafed.server.narration import describe_layout
+from trisafed.server.origin import Origin, require_same_model
 from trisafed.server.rules.agreement import Agreement
 from trisafed.server.rules.selectors import SELECTORS
 from trisafed.server.rules.weighting import WEIGHERS
@@ -46,10 +43,10 @@ class Host:
     """After construction, its methods run on the worker's thread."""
 
     def __init__(
-        self, settings: Settings, folder: Folder, blueprint: Blueprint, wake: Callable[[], None]
+        self, settings: Settings, folder: Folder, origin: Origin, wake: Callable[[], None]
     ) -> None:
         self._settings, self._folder = settings, folder
-        self._blueprint, self._wake = blueprint, wake
+        self._origin, self._wake = origin, wake
         self.coordinator: Coordinator | None = None
         self._database = database = Database(folder.path, create=True)
         self._bulletin = Bulletin(database)
@@ -59,15 +56,11 @@ class Host:
         require_same_settings(database, settings)
         _require_known_parts(settings)
         if schema := database.get("schema"):
-            blueprint.schema = Schema.model_validate(schema)
+            origin.schema = Schema.model_validate(schema)
         else:
-            self._agreement = Agreement(settings, blueprint.summary())
+            self._agreement = Agreement(settings, origin.summary())
         layout = stored_layout(database)
-        module = None if blueprint.awaits_schema else blueprint.module()
-        if layout and blueprint.has_weights_only:
-            offered = blueprint.file_specs(specs_of(layout))
-        else:
-            offered = describe(module) if module is not None else []
+        offered = origin.specs(specs_of(layout or ()))
         if layout and offered:
             difference = first_difference(specs_of(layout), offered, "that run", "this model")
             if difference:
@@ -78,14 +71,15 @@ class Host:
             database.set("settings", settings.model_dump(mode="json"))
         if layout:
             self._resume()
-        elif module is not None:
-            self._found(offered, module.state_dict())
-        elif not (blueprint.awaits_schema or blueprint.has_weights_only):
+        elif offered:
+            self._found(offered)
+        elif not (origin.awaits_schema or origin.has_weights_only):
             raise TrisaFedError("a new run needs a model: --model pkg.mod:build")
 
     def welcome(self, name: str, specs: Sequence[TensorSpec]) -> tuple[Coordinator, pb.Welcome]:
-        if self.coordinator is None and self._blueprint.has_weights_only:
-            self._found(specs, self._blueprint.weights_for(specs))
+        if self.coordinator is None and self._origin.has_weights_only:
+            require_same_model(self._origin.specs(specs), specs)
+            self._found(specs)
         if self.coordinator is None:
             raise Busy("the server builds its model once sites have described their data")
         layout = self.coordinator.run.model.layout
@@ -101,9 +95,9 @@ class Host:
         if self._agreement:
             self._agreement.add(name, summary, time.monotonic())
             self._settle_schema()
-        if self._blueprint.schema is None:
+        if self._origin.schema is None:
             raise Busy(f"the server is waiting for {self._awaiting()}")
-        return self._blueprint.schema
+        return self._origin.schema
 
     def stop(self) -> None:
         self._stopping = True
@@ -139,6 +133,7 @@ class Host:
             if self.coordinator:
                 self.coordinator.scoring.close()
                 self.coordinator.run.snapshot()
+                self._folder.remove_spares()
             self._bulletin.publish(self.coordinator, "")
         except DISK_ERRORS as error:
             log.warning("no last snapshot, but the journal holds every update: %s", error)
@@ -148,7 +143,7 @@ class Host:
         return set(self.coordinator.rules.present) if self.coordinator else set()
 
     def _awaiting(self) -> str:
-        if self._agreement and (self._agreement.names or self._blueprint.awaits_schema):
+        if self._agreement and (self._agreement.names or self._origin.awaits_schema):
             return self._agreement.awaiting(self._other_clients(), time.monotonic()) or "sites"
         if self.coordinator is None:
             return "a first client, to say which tensors are parameters"
@@ -160,25 +155,24 @@ class Host:
         assert self._agreement
         if self._agreement.awaiting(self._other_clients(), time.monotonic()):
             return
-        schema, blueprint = self._agreement.schema(), self._blueprint
-        builds_now = blueprint.awaits_schema
-        blueprint.schema = schema
+        schema, origin = self._agreement.schema(), self._origin
+        builds_now = origin.awaits_schema
+        origin.schema = schema
         try:
-            module = blueprint.module() if builds_now else None
+            specs = origin.specs(()) if builds_now else []
             with self._database.transaction():
                 self._database.set("schema", schema.model_dump(mode="json"))
-            if module is not None:
-                self._found(describe(module), module.state_dict())
+            if specs:
+                self._found(specs)
         except Exception:
-            blueprint.schema = None
+            origin.schema = None
             raise
         self._agreement = None
         classes = f" with classes {', '.join(schema.classes[:20])}" if schema.classes else ""
         log.info("the sites agree on %s%s", schema.task, classes)
 
-    def _found(self, specs: Sequence[TensorSpec], state: Mapping[str, Tensor]) -> None:
-        layout = plan_layout(specs, self._settings.layers)
-        model = GlobalModel(layout, read_weights(layout, state), self._settings)
+    def _found(self, specs: Sequence[TensorSpec]) -> None:
+        model = GlobalModel(*self._origin.lay_out(specs), self._settings)
         run = Run(self._folder, self._database, model)
         self._coordinate(run)  # first, so that a wrong setting leaves no run behind
         try:
@@ -195,7 +189,7 @@ class Host:
 
     def _coordinate(self, run: Run) -> None:
         _ = run.model.optimizer  # one that cannot work must fail now
-        evaluator = self._blueprint.into_evaluator()
+        evaluator = self._origin.into_evaluator()
         self.coordinator = Coordinator(run, self._settings, evaluator, self._wake)
         for line in describe_layout(run.model.layout).splitlines():
             log.info(line)

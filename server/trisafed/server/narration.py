@@ -1,5 +1,6 @@
 """The run in words, for the log."""
 
+from trisafed.common.layout import Layout, Role, TensorSpec
 from trisafed.common.text import byte_count, metric_list
 from trisafed.server.rules.facts import RoundClosed
 from trisafed.server.rules.scores import Score
@@ -38,3 +39,21 @@ def describe_score(score: Score) -> str:
         for key, spread in score.spread.items()
     )
     return f"score of round {score.round} on {score.clients} client(s): {spreads}"
+
+
+def describe_layout(layout: Layout) -> str:
+    """The split, as the server shows it at start-up."""
+    kinds: dict[str, list[TensorSpec]] = {}
+    for group in layout:
+        trained = "deep" if group.deep else "shallow"
+        kind = trained if group.role is Role.TRAINED else group.role.value
+        kinds.setdefault(kind, []).extend(slot.tensor for slot in group.slots)
+    lines = []
+    for kind, specs in kinds.items():
+        layers = list(dict.fromkeys(spec.layer for spec in specs))
+        shown = (
+            layers if len(layers) <= 6 else [*layers[:3], f"({len(layers) - 4} more)", layers[-1]]
+        )
+        values = sum(spec.values for spec in specs)
+        lines.append(f"{kind}: {values:,} values in {', '.join(shown)}")
+    return "\n".join(lines)

@@ -5,34 +5,25 @@ import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING
 
 from trisafed.common.layout import Array
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
-from trisafed.common.supervised import Evaluate
-from trisafed.common.tensors import tensors_by_group, write_group
 from trisafed.server.narration import describe_score
 from trisafed.server.network.downloads import Edition, Publisher
 from trisafed.server.peer import Peer
-from trisafed.server.rules.claims import usable_metrics
 from trisafed.server.rules.scores import Score, Scoreboard, Survey
 from trisafed.server.storage.run import Run
+
+if TYPE_CHECKING:
+    from trisafed.server.evaluator import Evaluator
 
 log = logging.getLogger("trisafed")
 
 _REST = 4  # the server scores for at most a fifth of the time
 _UPDATES_BETWEEN_SURVEYS = 5  # for each client, since each pulls an exact model to score it
-
-
-@dataclass(frozen=True)
-class Evaluator:
-    module: nn.Module
-    evaluate: Evaluate
 
 
 @dataclass(frozen=True)
@@ -51,7 +42,7 @@ class Scoring:
         run: Run,
         publisher: Publisher,
         settings: Settings,
-        evaluator: Evaluator | None,
+        evaluator: "Evaluator | None",
         wake: Callable[[], None],
     ) -> None:
         self._run, self._publisher, self._settings = run, publisher, settings.evaluation
@@ -166,18 +157,11 @@ class Scoring:
     def _pin(self, round_number: int, seconds: float, weights: Sequence[Array]) -> _Pinned:
         return _Pinned(round_number, seconds, weights, self._publisher.exact(round_number, weights))
 
-    def _score(self, evaluator: Evaluator, pinned: _Pinned) -> tuple[Score, float]:
+    def _score(self, evaluator: "Evaluator", pinned: _Pinned) -> tuple[Score, float]:
         started = time.monotonic()
         layout = self._run.model.layout
-        tensors = tensors_by_group(layout, evaluator.module.state_dict())
-        for group, array, targets in zip(layout, pinned.weights, tensors, strict=True):
-            write_group(group, array, targets)
-        scripted = isinstance(evaluator.module, torch.jit.ScriptModule)  # these take no hooks
-        hook = evaluator.module.register_forward_pre_hook
-        with nullcontext() if scripted else hook(self._cancel_if_closed):
-            examples, metrics = evaluator.evaluate(evaluator.module)
-        usable = usable_metrics({key: float(value) for key, value in metrics.items()})
-        score = Score(pinned.round, pinned.seconds, "server", int(examples), usable)
+        examples, metrics = evaluator.score(layout, pinned.weights, self._cancel_if_closed)
+        score = Score(pinned.round, pinned.seconds, "server", examples, metrics)
         return score, time.monotonic() - started
 
     def _cancel_if_closed(self, *_: object) -> None:

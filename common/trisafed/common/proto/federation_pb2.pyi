@@ -431,6 +431,7 @@ class Task(google.protobuf.message.Message):
     CODEC_FIELD_NUMBER: builtins.int
     SEND_VALUES_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
+    AWAIT_TURN_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Grows, and is never reused."""
     round: builtins.int
@@ -439,6 +440,10 @@ class Task(google.protobuf.message.Message):
     """For the roundable ones among them."""
     send_values: builtins.bool
     """False: upload trained weights minus the weights as loaded. True: upload trained weights."""
+    await_turn: builtins.bool
+    """Advice, so that a busy server need not buffer every upload at once: send the UpdateChunk.Header
+    alone, and the pieces once the call's response headers have come.
+    """
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The TRAINED groups to upload. Train all layers even so, and drop the other groups' change."""
@@ -454,9 +459,10 @@ class Task(google.protobuf.message.Message):
         codec: builtins.str = ...,
         send_values: builtins.bool = ...,
         training: global___Training | None = ...,
+        await_turn: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["codec", b"codec", "groups", b"groups", "id", b"id", "round", b"round", "send_values", b"send_values", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["await_turn", b"await_turn", "codec", b"codec", "groups", b"groups", "id", b"id", "round", b"round", "send_values", b"send_values", "training", b"training"]) -> None: ...
 
 global___Task = Task
 

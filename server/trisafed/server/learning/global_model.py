@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.settings import Settings
-from trisafed.server.learning.aggregation import Fold, Gradient, Maximum, Mean
-from trisafed.server.learning.optimizers import Paced, build_optimizer
-from trisafed.server.learning.uploads import read_back, section_of
+from trisafed.server.learning.aggregation import Term, maximum, mean_gradient, mean_value
+from trisafed.server.learning.cores import map_pieces
+from trisafed.server.learning.optimizers import Paced, build_optimizer, framework_of
+from trisafed.server.learning.uploads import section_of, stored_parts
 from trisafed.server.rules.facts import RoundClosed, Update
 
 # Between these cosines, the average goes from its whole memory to next to none.
@@ -33,6 +34,7 @@ class GlobalModel:
         }
         self._optimizer_settings = settings.optimizer
         self.stored_optimizer: Any = None
+        self.framework = framework_of(settings.optimizer)
 
     @cached_property
     def optimizer(self) -> Paced:
@@ -55,38 +57,44 @@ class GlobalModel:
         """Take a round in. Returns the groups that it changed."""
         by_task = {update.task: update for update in updates}
         counted = [(share, by_task[share.task]) for share in closed.shares if share.weight]
-        totals: dict[int, float] = {}  # each group is averaged over the updates that carry it
+        carried: dict[int, list[Term]] = {}
         for share, update in counted:
-            for index, _ in update.parts:
-                totals[index] = totals.get(index, 0) + share.weight
+            for index, part in stored_parts(self.layout, update, open_upload):
+                shrink = share.shrink.get(section_of(part.group), 1) * closed.coverage
+                carried.setdefault(index, []).append(Term(part, share.weight, shrink))
         # Made anew each round, so as to be gone by the time that the new version is encoded.
-        trained = (index for index in sorted(totals) if self.layout[index].role is Role.TRAINED)
+        trained = (index for index in sorted(carried) if self.layout[index].role is Role.TRAINED)
         gradients = {index: np.empty_like(self.weights[index]) for index in trained}
-        folds = {index: self._fold(index, gradients.get(index), closed) for index in totals}
-        for share, update in counted:
-            with open_upload(update.file) as file:
-                for index, piece, values in read_back(self.layout, update.parts, file):
-                    shrink = share.shrink.get(section_of(self.layout[index]), 1)
-                    shrink *= closed.coverage
-                    folds[index].add(piece, values, share.weight / totals[index], shrink)
-        for fold in folds.values():
-            fold.finish()
+        for index, terms in carried.items():
+            total = sum(term.weight for term in terms)  # of the updates that carry this group
+            terms = [term._replace(weight=term.weight / total) for term in terms]
+            fold = partial(self._fold, index, terms, gradients.get(index), closed)
+            map_pieces(self.layout[index], fold)
         lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s, _ in counted)
         # Late updates agree with one another even while the model swings, so they prove nothing.
         heading = self._heading(gradients) if self._catch_up and self._decay and not lateness else 0
         self.optimizer.step(gradients, now=1 - lateness if self._pace_stale else 1)
         self._average(closed.round, heading)
-        return set(folds)
+        return set(carried)
 
-    def _fold(self, index: int, gradient: Array | None, closed: RoundClosed) -> Fold:
-        current = self.weights[index]
+    def _fold(
+        self,
+        index: int,
+        terms: Sequence[Term],
+        gradient: Array | None,
+        closed: RoundClosed,
+        piece: slice,
+    ) -> None:
+        current = self.weights[index][piece]
         if gradient is not None:
             origin = current if self.holds_values else None
-            return Gradient(gradient, closed.damping, origin)
-        if self.layout[index].role is Role.STATISTIC:
-            return Mean(current)
-        # A late update counted from an older value, and must not set a counter back.
-        return Maximum(current, may_fall=not any(share.staleness for share in closed.shares))
+            mean_gradient(terms, piece, origin, closed.damping, out=gradient[piece])
+        elif self.layout[index].role is Role.STATISTIC:
+            mean_value(terms, piece, current)
+        else:
+            # A late update counted from an older value, and must not set a counter back.
+            on_time = not any(share.staleness for share in closed.shares)
+            maximum(terms, piece, current, may_fall=on_time)
 
     @np.errstate(all="ignore")
     def _heading(self, gradients: Mapping[int, Array]) -> float:

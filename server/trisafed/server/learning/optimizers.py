@@ -14,9 +14,9 @@ import numpy as np
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout
+from trisafed.common.model_file import Framework
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Optimizer
-from trisafed.server.learning.torch_optimizer import TorchOptimizer
 
 
 class ServerOptimizer(Protocol):
@@ -126,7 +126,7 @@ class Piecewise:
     def restore(self, state: Any) -> None:
         self._steps = {int(index): steps for index, steps in state["steps"].items()}
         self._moments = {
-            int(index): {name: tensor.numpy() for name, tensor in moments.items()}
+            int(index): {name: np.asarray(array) for name, array in moments.items()}
             for index, moments in state["moments"].items()
         }
 
@@ -161,15 +161,22 @@ class Paced:
         return {"held": self._held, "optimizer": self._optimizer.state()}
 
     def restore(self, state: Any) -> None:
-        self._held = {int(index): tensor.numpy() for index, tensor in state["held"].items()}
+        self._held = {int(index): np.asarray(array) for index, array in state["held"].items()}
         self._optimizer.restore(state["optimizer"])
+
+
+def framework_of(settings: Optimizer) -> Framework:
+    """Whose tensors the optimizer's state holds."""
+    return "numpy" if settings.name in OPTIMIZERS else "torch"
 
 
 def build_optimizer(
     settings: Optimizer, layout: Layout, weights: Sequence[Array]
 ) -> ServerOptimizer:
     found = choose("optimizer.name", settings.name, OPTIMIZERS)
-    if settings.name not in OPTIMIZERS:
+    if framework_of(settings) == "torch":
+        from trisafed.server.learning.torch_optimizer import TorchOptimizer
+
         return TorchOptimizer(found, settings, layout, weights)
     if settings.options:
         raise TrisaFedError("optimizer.options is for optimizers named as pkg.mod:name")

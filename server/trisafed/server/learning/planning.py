@@ -64,21 +64,3 @@ def _pack(kind: _Kind, specs: Sequence[TensorSpec]) -> Group:
 
 def read_weights(layout: Layout, state: Mapping[str, Tensor]) -> list[Array]:
     return list(map(read_group, layout, tensors_by_group(layout, state)))
-
-
-def describe_layout(layout: Layout) -> str:
-    """The split, as the server shows it at start-up."""
-    kinds: dict[str, list[TensorSpec]] = {}
-    for group in layout:
-        trained = "deep" if group.deep else "shallow"
-        kind = trained if group.role is Role.TRAINED else group.role.value
-        kinds.setdefault(kind, []).extend(slot.tensor for slot in group.slots)
-    lines = []
-    for kind, specs in kinds.items():
-        layers = list(dict.fromkeys(spec.layer for spec in specs))
-        shown = (
-            layers if len(layers) <= 6 else [*layers[:3], f"({len(layers) - 4} more)", layers[-1]]
-        )
-        values = sum(spec.values for spec in specs)
-        lines.append(f"{kind}: {values:,} values in {', '.join(shown)}")
-    return "\n".join(lines)

@@ -2,15 +2,17 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
 
 from trisafed.common.codecs import CODECS, codec_named, decode_piece
 from trisafed.common.errors import Refused
-from trisafed.common.layout import PIECE_BYTES, Array, Group, Layout, Role
-from trisafed.server.rules.facts import Section
+from trisafed.common.layout import Array, Group, Layout, Role
+from trisafed.server.rules.facts import Section, Update
 from trisafed.server.rules.layers import scope
 
 Parts = Sequence[tuple[int, str]]
@@ -86,11 +88,36 @@ def _describe_fault(group: Group, piece: slice, values: Array) -> str:
     return f"tensor '{name}' holds {fault}; if training diverged, lower the learning rate"
 
 
-def read_back(layout: Layout, parts: Parts, file: BinaryIO) -> Iterator[tuple[int, slice, Array]]:
-    """Each piece of a stored upload, in an array that the caller may overwrite."""
-    scratch = memoryview(np.empty(PIECE_BYTES, np.uint8).data)
-    for index, codec, piece in _pieces(layout, parts):
-        dtype = layout[index].dtype
-        data = scratch[: CODECS[codec].size(piece.stop - piece.start, dtype)]
-        count = file.readinto(data)  # type: ignore[attr-defined]
-        yield index, piece, decode_piece(codec, data[:count], piece, dtype)
+@dataclass(frozen=True)
+class StoredPart:
+    """One group of a stored upload. Any thread may read any piece of it."""
+
+    open: Callable[[], BinaryIO]
+    group: Group
+    codec: str
+    offset: int
+
+    def read(self, piece: slice) -> Array:
+        """The values, in an array that the caller may overwrite."""
+        data = np.empty(self.size_of(piece), np.uint8).data
+        with self.open() as file:
+            file.seek(self.offset + self._start_of(piece))
+            count = file.readinto(data)  # type: ignore[attr-defined]
+        return decode_piece(self.codec, data[:count], piece, self.group.dtype)
+
+    def size_of(self, piece: slice) -> int:
+        return CODECS[self.codec].size(piece.stop - piece.start, self.group.dtype)
+
+    def _start_of(self, piece: slice) -> int:
+        first = next(self.group.pieces())  # all but the last are as long
+        return int(piece.start // first.stop) * self.size_of(first)
+
+
+def stored_parts(
+    layout: Layout, update: Update, open_upload: Callable[[str], BinaryIO]
+) -> Iterator[tuple[int, StoredPart]]:
+    offset = 0
+    for index, codec in update.parts:
+        part = StoredPart(partial(open_upload, update.file), layout[index], codec, offset)
+        yield index, part
+        offset += sum(map(part.size_of, part.group.pieces()))

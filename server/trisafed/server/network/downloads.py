@@ -10,9 +10,8 @@ import numpy as np
 
 from trisafed.common.codecs import CODECS, decode_piece
 from trisafed.common.framing import chunks, frame, unframe
-from trisafed.common.layout import BLOCK, Array, Group, Role
+from trisafed.common.layout import BLOCK, Array, Group, Role, frozen_stamp
 from trisafed.common.proto import federation_pb2 as pb
-from trisafed.common.tensors import frozen_stamp
 from trisafed.server.learning.global_model import GlobalModel
 
 _PATCH_REACHES = (1, 8)  # how many changes of a group a client may be behind, for each patch

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from trisafed.common.errors import Busy, Refused
 from trisafed.common.framing import parse, unframe
@@ -14,23 +15,27 @@ from trisafed.server.host import Host
 from trisafed.server.learning.uploads import Inspection, check_parts
 from trisafed.server.network.gate import Context, Gate
 from trisafed.server.network.presence import report_from_proto
+from trisafed.server.network.turns import TURNS, Turn
 from trisafed.server.rules.claims import usable_metrics
 from trisafed.server.rules.facts import Task, Update
 from trisafed.server.storage.folder import Spool
 from trisafed.server.worker import Worker
 
+T = TypeVar("T")
 Pieces = Sequence[bytes | memoryview]
 
 
 class _Clock:
     """The time limits of one transfer."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, turn: Turn) -> None:
         self._stall, self._longest = limits.stall_seconds, limits.transfer_seconds
-        self._deadline = time.monotonic() + self._longest
+        self._deadline, self._turn = time.monotonic() + self._longest, turn
 
-    def next_chunk(self) -> asyncio.Timeout:
-        return asyncio.timeout(min(self._stall, self._deadline - time.monotonic()))
+    async def wait_for(self, chunk: Awaitable[T]) -> T:
+        with self._turn.waiting_for_client():
+            async with asyncio.timeout(min(self._stall, self._deadline - time.monotonic())):
+                return await chunk
 
     def overrun(self) -> str:
         if time.monotonic() < self._deadline:
@@ -41,6 +46,7 @@ class _Clock:
 class Transfers:
     def __init__(self, gate: Gate, host: Host, worker: Worker, limits: Limits) -> None:
         self._gate, self._host, self._worker, self._limits = gate, host, worker, limits
+        self._pulls, self._pushes = asyncio.Semaphore(TURNS), asyncio.Semaphore(TURNS)
 
     def _coordinator(self) -> Coordinator:
         if self._host.coordinator is None:
@@ -48,40 +54,44 @@ class Transfers:
         return self._host.coordinator
 
     async def pull(self, data: bytes, context: Context) -> None:
-        async with self._gate.admit(context, "download"):
+        async with self._gate.admit(context, "download"), Turn(self._pulls) as turn:
             coordinator, request = self._coordinator(), parse(data, pb.PullRequest)
             exact_round = request.exact_round if request.HasField("exact_round") else None
-            clock = _Clock(self._limits)
+            if coordinator.takes_turns:
+                await turn.take()
+            clock = _Clock(self._limits, turn)
             for chunk in coordinator.edition(exact_round).stream(set(request.held)):
-                async with clock.next_chunk():
-                    await context.write(chunk)
+                await clock.wait_for(context.write(chunk))
                 coordinator.bytes_down += len(chunk)
 
     async def push(self, requests: AsyncIterator[bytes], context: Context) -> bytes:
-        async with self._gate.admit(context, "upload") as call:
+        async with self._gate.admit(context, "upload") as call, Turn(self._pushes) as turn:
             coordinator = self._coordinator()
-            requests = self._timed(requests)
+            requests = self._timed(requests, _Clock(self._limits, turn))
             chunk, pieces = unframe(await anext(requests, b""), pb.UpdateChunk)
             if not chunk.HasField("header"):
                 raise Refused("an upload must start with its header")
             try:
                 report = report_from_proto(chunk.header.report)
                 update = _update_from(chunk.header, call.name)
-                outcome = await self._worker.call(coordinator.expect, update)
+                outcome: Task | int | None = coordinator.open_task(update) if pieces else None
+                outcome = outcome or await self._worker.call(coordinator.expect, update)
                 if isinstance(outcome, Task):
+                    if not pieces:
+                        await turn.take()
+                        await context.send_initial_metadata(())
                     update = await self._receive(update, outcome, pieces, requests, context)
+                    turn.hand_on()
                     outcome = await self._worker.call(coordinator.accept, update, report)
             except Refused as refusal:
                 self._worker.post(coordinator.refuse, call.name, chunk.header.task, str(refusal))
                 raise
         return pb.Receipt(round=outcome).SerializeToString()
 
-    async def _timed(self, requests: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        clock = _Clock(self._limits)
+    async def _timed(self, requests: AsyncIterator[bytes], clock: _Clock) -> AsyncIterator[bytes]:
         while True:
             try:
-                async with clock.next_chunk():
-                    data = await anext(requests, None)
+                data = await clock.wait_for(anext(requests, None))
             except TimeoutError:
                 raise Refused(f"the upload {clock.overrun()}") from None
             if data is None:

@@ -1,5 +1,6 @@
 """The files of a state folder."""
 
+import os
 import secrets
 import threading
 from collections.abc import Collection, Iterable
@@ -18,6 +19,8 @@ class Folder:
         self.uploads = path / "uploads"
         self.models = path / "models"
         self._lock = FileLock(path / "server.lock", thread_local=False)
+        self._spares = path / "spares"
+        self._spare_files: list[Path] = []
 
     def claim(self) -> None:
         """Become its one server, until `release` or the end of the process."""
@@ -25,7 +28,7 @@ class Folder:
         if not (self.path / "run.db").exists():
             for stray in (*self.models.glob("*"), *self.uploads.glob("*")):
                 raise TrisaFedError(f"{self.path} holds {stray} but no run.db; use another --state")
-        for folder in (self.path, self.uploads, self.models):
+        for folder in (self.path, self.uploads, self.models, self._spares):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             sync(folder.absolute().parent)
         try:
@@ -46,11 +49,24 @@ class Folder:
             return False
 
     def open_upload(self, name: str) -> BinaryIO:
-        return (self.uploads / name).open("rb")
+        return (self.uploads / name).open("rb", buffering=0)
 
-    def remove_uploads(self, names: Iterable[str]) -> None:
-        for name in names:
-            (self.uploads / name).unlink(missing_ok=True)
+    def create_upload(self, path: Path) -> None:
+        try:
+            self._spare_files.pop().replace(path)
+        except (IndexError, FileNotFoundError):
+            path.touch()
+
+    def remove_upload(self, name: str) -> None:
+        (self.uploads / name).unlink(missing_ok=True)
+
+    def retire_upload(self, name: str) -> None:
+        """The file is kept as a spare: overwriting takes half as long as writing afresh."""
+        self._spare_files.append((self.uploads / name).replace(self._spares / name))
+
+    def remove_spares(self) -> None:
+        self._spare_files = []
+        remove_others(self._spares, "*", ())
 
 
 def remove_others(folder: Path, pattern: str, keep: Collection[str]) -> None:
@@ -65,19 +81,26 @@ class Spool:
     def __init__(self, folder: Folder, task: int) -> None:
         self.name = f"{task}-{secrets.token_hex(4)}"
         self.size = 0
-        self._path = folder.uploads / self.name
+        self._folder, self._path = folder, folder.uploads / f"{self.name}.part"
         self._lock = threading.Lock()
         self._discarded = False
 
     def write(self, pieces: Iterable[bytes | memoryview]) -> None:
         with self._lock:
-            if not self._discarded:
-                with self._path.open("ab") as file:
-                    self.size += sum(map(file.write, pieces))
+            if self._discarded:
+                return
+            if not self.size:
+                self._folder.create_upload(self._path)
+            with self._path.open("r+b") as file:
+                file.seek(self.size)
+                self.size += sum(map(file.write, pieces))
 
     def seal(self) -> None:
         """After this, the file survives a power cut."""
-        sync(self._path)
+        with self._lock:
+            os.truncate(self._path, self.size)  # a spare may have been longer
+            self._path = self._path.replace(self._path.with_name(self.name))
+            sync(self._path)
         sync(self._path.parent)
 
     def discard(self) -> None:

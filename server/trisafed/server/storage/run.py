@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import Field, TypeAdapter
 
 from trisafed.common.configuration import flatten
@@ -11,6 +12,8 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout
 from trisafed.common.settings import Settings
 from trisafed.server.learning.global_model import GlobalModel
+from trisafed.server.learning.optimizers import framework_of
+from trisafed.server.origin import LAYOUT
 from trisafed.server.rules.facts import (
     Ended,
     Fact,
@@ -27,7 +30,6 @@ from trisafed.server.storage.folder import Folder, remove_others
 from trisafed.server.storage.snapshots import load_tree, save_tree
 
 _FACT: TypeAdapter[Fact] = TypeAdapter(Annotated[Fact, Field(discriminator="kind")])
-_LAYOUT: TypeAdapter[Layout] = TypeAdapter(Layout)
 _STATE = TypeAdapter(State)
 _SCORE = TypeAdapter(Score)
 
@@ -65,7 +67,7 @@ def require_same_settings(database: Database, settings: Settings) -> None:
 
 def stored_layout(database: Database) -> Layout | None:
     stored = database.get("layout")
-    return None if stored is None else _LAYOUT.validate_python(stored)
+    return None if stored is None else LAYOUT.validate_python(stored)
 
 
 class Run:
@@ -84,17 +86,19 @@ class Run:
             facts = database.facts()
         if layout is None:
             raise TrisaFedError(f"{folder.path} has no model yet: the server awaits its clients")
-        tree = load_tree(folder.models / snapshot["file"])
+        tree = load_tree(folder.models / snapshot["file"], framework_of(settings.optimizer))
         groups = load_tree(folder.models / "constant.safetensors") | tree["weights"]
-        weights = [groups[str(index)].numpy() for index in range(len(layout))]
+        weights = [np.asarray(groups[str(index)]) for index in range(len(layout))]
         model = GlobalModel(layout, weights, settings)
-        model.averages = {int(index): array.numpy() for index, array in tree["averages"].items()}
+        model.averages = {int(i): np.asarray(array) for i, array in tree["averages"].items()}
         model.stored_optimizer = tree["optimizer"]
         run = cls(folder, database, model)
         run.state = _STATE.validate_python(snapshot["state"])
         for fact in map(_FACT.validate_json, facts):
             run.absorb(fact)
             run.state.apply(fact)
+        if run._folded and database.get("snapshot")["file"] != snapshot["file"]:
+            raise FileNotFoundError("uploads may have been overwritten while they were read")
         return run
 
     def store(self, facts: Sequence[Fact]) -> None:
@@ -142,29 +146,32 @@ class Run:
             "averages": self.model.averages,
             "optimizer": self.model.optimizer.state(),
         }
+        self.folder.remove_spares()  # nothing has needed these since the last snapshot
         previous = self.database.get("snapshot")
         remove_others(self.folder.models, "snapshot-*", {previous["file"]} if previous else ())
-        save_tree(self.folder.models / name, tree)
+        save_tree(self.folder.models / name, tree, self.model.framework)
         with self.database.transaction():
             if previous is None:
-                self.database.set("layout", _LAYOUT.dump_python(self.model.layout))
+                self.database.set("layout", LAYOUT.dump_python(self.model.layout))
             self.database.set("snapshot", {"file": name, "state": _STATE.dump_python(self.state)})
             self.database.clear_facts()
         remove_others(self.folder.models, "snapshot-*", {name})
-        self.folder.remove_uploads(update.file for update in self._folded)
-        self._folded, self._folded_bytes, self._facts = [], 0, 0
+        folded, self._folded, self._folded_bytes, self._facts = self._folded, [], 0, 0
+        for update in folded:
+            self.folder.retire_upload(update.file)
 
     def remove_unless_counted(self, update: Update) -> None:
         """For an upload that has just been offered to the open round."""
         counted = self.state.buffer and self.state.buffer[-1][1].file == update.file
         if not (counted or self.database.is_in_doubt):
-            self.folder.remove_uploads([update.file])
+            self.folder.remove_upload(update.file)
 
     def remove_leftovers(self) -> None:
         """Delete what a crash cut short. Only while no upload is arriving."""
         needed = [*self._folded, *(update for _, update in self.state.buffer)]
         remove_others(self.folder.uploads, "*", {update.file for update in needed})
         remove_others(self.folder.models, ".*", ())
+        self.folder.remove_spares()
 
     def store_score(self, score: Score, best_weights: Sequence[Array] | None) -> None:
         name = f"best-{score.round}.safetensors"
@@ -184,7 +191,7 @@ class Run:
     def best_weights(self, score: Score) -> list[Array]:
         groups = load_tree(self.folder.models / f"best-{score.round}.safetensors")
         return [
-            array if group.role.is_constant else groups[str(index)].numpy()
+            array if group.role.is_constant else groups[str(index)]
             for index, (group, array) in enumerate(
                 zip(self.model.layout, self.model.weights, strict=True)
             )
