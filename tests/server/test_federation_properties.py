@@ -56,7 +56,7 @@ class Run(RuleBasedStateMachine):
     def __init__(self, config):
         super().__init__()
         self.config, self.schedule = config, config.schedule
-        self.rules = Federation(config, State())
+        self.rules = Federation(config, State(), ())
         self.now, self.sessions = 0.0, Counter()
         self.snapshot, self.journal = json.dumps(STATE.dump_python(State())), []
         self.last_id, self.trained_on = 0, set()
@@ -198,7 +198,7 @@ class Run(RuleBasedStateMachine):
             state.apply(FACT.validate_json(record))
         assert list(state.members) == list(self.state.members)  # the guard depends on their order
         assert state == self.state
-        self.rules = Federation(self.config, state)
+        self.rules = Federation(self.config, state, ())
         self.commit(Restarted(self.now))
         self.settle()
         for name in sorted(returning):

@@ -3,20 +3,28 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from trisafed.cli import process
+from trisafed.cli import process, simulating, steering
+from trisafed.cli.options import (
+    DATA,
+    STATE,
+    AsJson,
+    Assignments,
+    Config,
+    DeviceState,
+    Label,
+    Preset,
+    Rounds,
+    State,
+    settings_from,
+)
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.presets import PRESETS
-
-if TYPE_CHECKING:
-    from trisafed.common.settings import Settings
 
 app = typer.Typer(
     help="Asynchronous federated learning for PyTorch.",
@@ -25,35 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-_STATE = Path("trisafed-state")
-_DATA = "sample, fashion-mnist, mnist, cifar10, a file or folder, or pkg.mod:factory."
-
-Preset = Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}.")]
-Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
-Assignments = Annotated[
-    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting. Repeatable.")
-]
-Rounds = Annotated[int | None, Option(metavar="N", help="Stop after this many rounds.")]
-State = Annotated[Path, Option(metavar="DIR", help="The server's state folder.")]
-DeviceState = Annotated[
-    Path | None, Option(metavar="DIR", help="Where this device remembers things.")
-]
-Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-
-
-def _settings(
-    preset: str | None,
-    config: Path | None,
-    assignments: list[str] | None,
-    flags: Mapping[str, object],
-    defaults: Mapping[str, object] | None = None,
-) -> "Settings":
-    from trisafed.common.configuration import load_settings, parse_assignments
-
-    given = {key: value for key, value in flags.items() if value is not None}
-    return load_settings(preset, config, parse_assignments(assignments or []) | given, defaults)
 
 
 @app.command()
@@ -68,7 +47,7 @@ def server(
         str | None, Option(metavar="HOST:PORT", help="The address that invites point to.")
     ] = None,
     state: Annotated[
-        Path | None, Option(metavar="DIR", help=f"Where the run is kept. [default: {_STATE}]")
+        Path | None, Option(metavar="DIR", help=f"Where the run is kept. [default: {STATE}]")
     ] = None,
     rounds: Rounds = None,
     min_clients: Annotated[
@@ -77,7 +56,7 @@ def server(
     preset: Preset = None,
     config: Config = None,
     assignments: Assignments = None,
-    eval_data: Annotated[str | None, Option(help=f"Score the model on {_DATA}")] = None,
+    eval_data: Annotated[str | None, Option(help=f"Score the model on {DATA}")] = None,
     label: Label = None,
     insecure: Annotated[bool, Option("--insecure", help="No TLS and no invites.")] = False,
     keep_serving: Annotated[
@@ -97,7 +76,7 @@ def server(
         "evaluation.data": eval_data,
         "evaluation.label": label,
     }
-    settings = _settings(preset, config, assignments, flags)
+    settings = settings_from(preset, config, assignments, flags)
     process.exit_cleanly_on_sigterm()
     process.allow_many_connections()
     from trisafed.server.daemon import serve
@@ -108,7 +87,7 @@ def server(
 @app.command()
 def client(
     model: Annotated[str, Option(help="pkg.mod:build, or table, image or cnn.")],
-    data: Annotated[str, Option(help=_DATA)],
+    data: Annotated[str, Option(help=DATA)],
     invite: Annotated[Path | None, Option(metavar="FILE", help="From `trisafed invite`.")] = None,
     label: Label = None,
     hold_out: Annotated[
@@ -151,7 +130,7 @@ def client(
 @app.command()
 def invite(
     name: str,
-    state: State = _STATE,
+    state: State = STATE,
     out: Annotated[Path | None, Option(metavar="FILE", help="[default: NAME.invite]")] = None,
     devices: Annotated[
         int | None,
@@ -174,7 +153,7 @@ def invite(
 
 
 @app.command()
-def revoke(name: str, state: State = _STATE) -> None:
+def revoke(name: str, state: State = STATE) -> None:
     """Shut a device or a whole fleet out, at once."""
     from trisafed.server.network.access import Access
 
@@ -183,7 +162,7 @@ def revoke(name: str, state: State = _STATE) -> None:
 
 
 @app.command()
-def status(state: State = _STATE, as_json: AsJson = False) -> None:
+def status(state: State = STATE, as_json: AsJson = False) -> None:
     """Show a run's round, scores and clients, and what it is waiting for."""
     from trisafed.cli.status import render_status
     from trisafed.server.status import read_status
@@ -194,7 +173,7 @@ def status(state: State = _STATE, as_json: AsJson = False) -> None:
 
 @app.command()
 def health(
-    state: State = _STATE,
+    state: State = STATE,
     invite: Annotated[
         Path | None, Option(metavar="FILE", help="Check from a device, in place of --state.")
     ] = None,
@@ -256,7 +235,7 @@ def predict(
 @app.command()
 def demo(
     clients: Annotated[int, Option(metavar="N", min=1, max=100)] = 8,
-    data: Annotated[str, Option(help=f"Labelled images: {_DATA}")] = "sample",
+    data: Annotated[str, Option(help=f"Labelled images: {DATA}")] = "sample",
     seconds: Annotated[
         float | None,
         Option(metavar="N", help="How long to train. [default: 30, or 240 on much data]"),
@@ -274,7 +253,7 @@ def demo(
     flags = {"stop.rounds": rounds, "stop.seconds": seconds}
     # Fewer slots than clients, or there would be nothing to select.
     defaults = {"schedule.min_clients": clients, "schedule.concurrency": max(2, clients * 3 // 4)}
-    settings = _settings(preset, config, assignments, flags, defaults)
+    settings = settings_from(preset, config, assignments, flags, defaults)
     process.exit_cleanly_on_sigterm()
     from trisafed.cli.demo.run import run_demo
 
@@ -296,6 +275,10 @@ def demo_device(
     from trisafed.cli.demo.device import run_lone_device
 
     run_lone_device(invite, devices, state)
+
+
+app.add_typer(steering.app)
+app.add_typer(simulating.app)
 
 
 def main() -> None:

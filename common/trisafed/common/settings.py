@@ -173,6 +173,12 @@ class Limits(Section):
     transfer_seconds: PositiveFloat = 86400
 
 
+class Observe(Section):
+    dashboard: Address | None = "127.0.0.1:0"
+    tensorboard: Path | None = None
+    log: Literal["text", "json"] = "text"
+
+
 class Settings(Section):
     server: Server = Server()
     stop: Stop = Stop()
@@ -187,6 +193,7 @@ class Settings(Section):
     evaluation: Evaluation = Evaluation()
     data: Data = Data()
     limits: Limits = Limits()
+    observe: Observe = Observe()
 
     @model_validator(mode="after")
     def _topk_carries_changes(self) -> Self:

@@ -10,6 +10,7 @@ from trisafed.common.errors import Refused
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
 from trisafed.server.heap import release_freed_pages
+from trisafed.server.messages import task_to_proto
 from trisafed.server.narration import describe_round
 from trisafed.server.network.downloads import Edition, Publisher
 from trisafed.server.network.turns import TURNS
@@ -25,7 +26,6 @@ from trisafed.server.rules.facts import (
     Update,
 )
 from trisafed.server.rules.federation import Federation
-from trisafed.server.rules.layers import scope
 from trisafed.server.scoring import Scoring
 from trisafed.server.storage.run import Run
 
@@ -45,7 +45,7 @@ class Coordinator:
         self, run: Run, settings: Settings, evaluator: "Evaluator | None", wake: Callable[[], None]
     ) -> None:
         self.run, self._settings = run, settings
-        self.rules = Federation(settings, run.state)
+        self.rules = Federation(settings, run.state, run.model.layout)
         self._publisher = Publisher(run.model, settings.wire.download, run.state.version)
         self.scoring = Scoring(run, self._publisher, settings, evaluator, wake)
         self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
@@ -180,15 +180,8 @@ class Coordinator:
                     self._send_finish(peer)
 
     def _send_task(self, task: Task) -> None:
-        message = pb.Task(
-            id=task.id,
-            round=task.version + 1,
-            groups=scope(self.run.model.layout, task.deep),
-            codec=self._settings.wire.upload,
-            send_values=self.run.model.holds_values,
-            training=pb.Training(**self._settings.train.model_dump()),
-            await_turn=self.takes_turns,
-        )
+        message = task_to_proto(task, self.run.model.layout, self._settings)
+        message.await_turn = self.takes_turns
         self._peers[task.client].send(pb.ServerMessage(task=message))
 
     def _send_finish(self, peer: Peer) -> None:

@@ -1,9 +1,9 @@
 """Checking an upload as it arrives, and reading it back."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
@@ -13,7 +13,6 @@ from trisafed.common.codecs import CODECS, codec_named, decode_piece
 from trisafed.common.errors import Refused
 from trisafed.common.layout import Array, Group, Layout, Role
 from trisafed.server.rules.facts import Section, Update
-from trisafed.server.rules.layers import scope
 
 Parts = Sequence[tuple[int, str]]
 
@@ -28,7 +27,7 @@ def _pieces(layout: Layout, parts: Parts) -> Iterator[tuple[int, str, slice]]:
     return ((index, codec, piece) for index, codec in parts for piece in layout[index].pieces())
 
 
-def check_parts(layout: Layout, parts: Parts, deep: bool) -> None:
+def check_parts(layout: Layout, parts: Parts, asked: list[int]) -> None:
     indices = [index for index, _ in parts]
     if indices != sorted(set(indices)) or any(index >= len(layout) for index in indices):
         raise Refused(f"the parts must name groups below {len(layout)}, in rising order")
@@ -39,8 +38,8 @@ def check_parts(layout: Layout, parts: Parts, deep: bool) -> None:
         if codec != "lossless" and not layout[index].roundable:
             raise Refused(f"group {index} must be sent lossless")
     trained = [index for index in indices if layout[index].role is Role.TRAINED]
-    if trained != scope(layout, deep):
-        raise Refused(f"the task asks for trained groups {scope(layout, deep)}, not {trained}")
+    if trained != asked:
+        raise Refused(f"the task asks for trained groups {asked}, not {trained}")
 
 
 class Inspection:
@@ -49,7 +48,7 @@ class Inspection:
     def __init__(self, layout: Layout, parts: Parts, weights: list[Array], values: bool) -> None:
         self._layout, self._weights, self._holds_values = layout, weights, values
         self._expected = deque(_pieces(layout, parts))
-        self._squares: dict[Section, float] = {}
+        self._squares: defaultdict[int, float] = defaultdict(float)  # by group
 
     @property
     def is_complete(self) -> bool:
@@ -74,11 +73,17 @@ class Inspection:
             square = float(np.einsum("i,i", values, values))
             if not math.isfinite(square):
                 raise Refused(_describe_fault(group, piece, values))
-            section = section_of(group)
-            self._squares[section] = self._squares.get(section, 0) + square
+            self._squares[index] += square
 
-    def norms(self) -> dict[Section, float]:
-        return {section: math.sqrt(square) for section, square in self._squares.items()}
+    def measured(self, update: Update) -> Update:
+        sections: defaultdict[Section, float] = defaultdict(float)
+        for index, square in self._squares.items():
+            sections[section_of(self._layout[index])] += square
+        return replace(
+            update,
+            norms={section: math.sqrt(square) for section, square in sections.items()},
+            moves={index: math.sqrt(square) for index, square in self._squares.items()},
+        )
 
 
 def _describe_fault(group: Group, piece: slice, values: Array) -> str:

@@ -11,20 +11,14 @@ from trisafed.common.protocol import spec_from_proto
 from trisafed.common.settings import Limits
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.host import Host
+from trisafed.server.messages import report_from_proto
 from trisafed.server.network.gate import Call, Context, Gate
 from trisafed.server.peer import Peer
-from trisafed.server.rules.claims import MAX_EXAMPLES, Report, require_between, usable_metrics
+from trisafed.server.rules.claims import MAX_EXAMPLES, require_between, usable_metrics
 from trisafed.server.worker import Worker
 
 _PROBE_SECONDS = 5
 _HELLO_SECONDS = 60
-
-
-def report_from_proto(report: pb.Report) -> Report:
-    return Report(
-        report.examples if report.HasField("examples") else None,
-        report.sre if report.HasField("sre") else None,
-    )
 
 
 @dataclass

@@ -13,11 +13,11 @@ from trisafed.common.settings import Limits
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.host import Host
 from trisafed.server.learning.uploads import Inspection, check_parts
+from trisafed.server.messages import report_from_proto, update_from_proto
 from trisafed.server.network.gate import Context, Gate
-from trisafed.server.network.presence import report_from_proto
 from trisafed.server.network.turns import TURNS, Turn
-from trisafed.server.rules.claims import usable_metrics
 from trisafed.server.rules.facts import Task, Update
+from trisafed.server.rules.layers import scope
 from trisafed.server.storage.folder import Spool
 from trisafed.server.worker import Worker
 
@@ -73,7 +73,7 @@ class Transfers:
                 raise Refused("an upload must start with its header")
             try:
                 report = report_from_proto(chunk.header.report)
-                update = _update_from(chunk.header, call.name)
+                update = update_from_proto(chunk.header, call.name)
                 outcome: Task | int | None = coordinator.open_task(update) if pieces else None
                 outcome = outcome or await self._worker.call(coordinator.expect, update)
                 if isinstance(outcome, Task):
@@ -110,7 +110,7 @@ class Transfers:
         """Spool the pieces to disk. Whatever goes wrong, nothing of them is left."""
         run = self._coordinator().run
         model = run.model
-        check_parts(model.layout, update.parts, task.deep)
+        check_parts(model.layout, update.parts, scope(model.layout, task))
         inspection = Inspection(model.layout, update.parts, model.weights, model.holds_values)
         spool = Spool(run.folder, task.id)
 
@@ -136,18 +136,4 @@ class Transfers:
         except BaseException:
             asyncio.get_running_loop().run_in_executor(None, spool.discard)
             raise
-        return replace(update, norms=inspection.norms(), file=spool.name, bytes=spool.size)
-
-
-def _update_from(header: pb.UpdateChunk.Header, name: str) -> Update:
-    return Update(
-        task=header.task,
-        client=name,
-        version=header.version,
-        examples=header.examples,
-        at=0,  # stamped when it is accepted
-        entropy=header.entropy if header.HasField("entropy") else None,
-        labels=header.labels if header.HasField("labels") else None,
-        metrics=usable_metrics(header.metrics),
-        parts=tuple((part.group, part.codec) for part in header.parts),
-    )
+        return replace(inspection.measured(update), file=spool.name, bytes=spool.size)

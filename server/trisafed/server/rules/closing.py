@@ -51,6 +51,9 @@ def close_round(
                 update.bytes,
                 0 if guard and guard.is_absurd() else weight,
                 guard.shrink() if guard else {},
+                task.groups,
+                task.at,
+                update.at,
             )
         )
     total = sum(share.weight for share in shares)

@@ -13,10 +13,11 @@ class Task:
     client: str
     session: str
     version: int
-    deep: bool
+    deep: bool  # whether it carries every layer
     at: float
     sre: float | None
     waited: float
+    groups: tuple[int, ...] = ()  # if not, the deep ones that it does carry
     kind: Literal["task"] = "task"
 
 
@@ -40,6 +41,7 @@ class Update:
     metrics: dict[str, float] = field(default_factory=dict)
     parts: tuple[tuple[int, str], ...] = ()  # group and codec
     norms: dict[Section, float] = field(default_factory=dict)
+    moves: dict[int, float] = field(default_factory=dict)  # the norm of each group
     file: str = ""
     bytes: int = 0
     kind: Literal["update"] = "update"
@@ -57,6 +59,9 @@ class Share:
     bytes: int
     weight: float
     shrink: dict[Section, float]
+    groups: tuple[int, ...] = ()
+    began: float | None = None  # when its task was granted. Format 1 lacks this and the next.
+    arrived: float | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class RoundClosed:
     metrics: dict[str, float]
     activated: tuple[Task, ...]
     coverage: float = 1  # its updates, as a share of those that it would have waited for
+    epsilon: float | None = None  # the privacy spent so far, in a private run
     bytes_up: int = 0  # in the whole run so far
     bytes_down: int = 0
     kind: Literal["round_closed"] = "round_closed"

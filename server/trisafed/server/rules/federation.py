@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import islice
 
 from trisafed.common.errors import Refused, TrisaFedError
+from trisafed.common.layout import Layout
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
 from trisafed.server.rules.claims import Report, check_update
@@ -34,8 +35,8 @@ _GUARDED_FLEET = 3  # of two clients that disagree, either may be the faulty one
 
 
 class Federation:
-    def __init__(self, settings: Settings, state: State) -> None:
-        self.state = state
+    def __init__(self, settings: Settings, state: State, layout: Layout) -> None:
+        self.state, self._layout = state, layout
         self._roster = Roster(state)
         self.present = self._roster.present
         self._shortlist: list[str] = []

@@ -8,6 +8,7 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Layout, Role, TensorSpec, plain_name
 from trisafed.common.plugins import suggestion
 from trisafed.common.settings import Layers
+from trisafed.server.rules.facts import Task
 
 
 def is_full_round(closed_rounds: int, settings: Layers) -> bool:
@@ -16,12 +17,12 @@ def is_full_round(closed_rounds: int, settings: Layers) -> bool:
     return since_warmup < 0 or since_warmup % settings.phase >= settings.phase - settings.full
 
 
-def scope(layout: Layout, deep: bool) -> list[int]:
+def scope(layout: Layout, task: Task) -> list[int]:
     """The trained groups that a task uploads."""
     return [
         index
         for index, group in enumerate(layout)
-        if group.role is Role.TRAINED and (deep or not group.deep)
+        if group.role is Role.TRAINED and (task.deep or not group.deep or index in task.groups)
     ]
 
 

@@ -44,6 +44,7 @@ _FREE_TO_CHANGE = (
     "stop.",
     "evaluation.",
     "limits.",
+    "observe.",
     "schedule.min_clients",
     "schedule.quorum",
 )

@@ -1,0 +1,41 @@
+"""Flags that several commands take."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from trisafed.common.presets import PRESETS
+
+if TYPE_CHECKING:
+    from trisafed.common.settings import Settings
+
+STATE = Path("trisafed-state")
+DATA = "sample, fashion-mnist, mnist, cifar10, a file or folder, or pkg.mod:factory."
+
+Preset = Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(PRESETS)}.")]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="A file of settings.")]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting. Repeatable.")
+]
+Rounds = Annotated[int | None, Option(metavar="N", help="Stop after this many rounds.")]
+State = Annotated[Path, Option(metavar="DIR", help="The server's state folder.")]
+DeviceState = Annotated[
+    Path | None, Option(metavar="DIR", help="Where this device remembers things.")
+]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def settings_from(
+    preset: str | None,
+    config: Path | None,
+    assignments: list[str] | None,
+    flags: Mapping[str, object],
+    defaults: Mapping[str, object] | None = None,
+) -> "Settings":
+    from trisafed.common.configuration import load_settings, parse_assignments
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load_settings(preset, config, parse_assignments(assignments or []) | given, defaults)

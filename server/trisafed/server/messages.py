@@ -1,0 +1,40 @@
+"""Between the wire's messages and the rules' own terms."""
+
+from trisafed.common.layout import Layout
+from trisafed.common.proto import federation_pb2 as pb
+from trisafed.common.settings import Settings
+from trisafed.server.rules.claims import Report, usable_metrics
+from trisafed.server.rules.facts import Task, Update
+from trisafed.server.rules.layers import scope
+
+
+def task_to_proto(task: Task, layout: Layout, settings: Settings) -> pb.Task:
+    return pb.Task(
+        id=task.id,
+        round=task.version + 1,
+        groups=scope(layout, task),
+        codec=settings.wire.upload,
+        send_values=settings.weighting.average == "parameters",
+        training=pb.Training(**settings.train.model_dump()),
+    )
+
+
+def report_from_proto(report: pb.Report) -> Report:
+    return Report(
+        report.examples if report.HasField("examples") else None,
+        report.sre if report.HasField("sre") else None,
+    )
+
+
+def update_from_proto(header: pb.UpdateChunk.Header, name: str) -> Update:
+    return Update(
+        task=header.task,
+        client=name,
+        version=header.version,
+        examples=header.examples,
+        at=0,  # stamped when it is accepted
+        entropy=header.entropy if header.HasField("entropy") else None,
+        labels=header.labels if header.HasField("labels") else None,
+        metrics=usable_metrics(header.metrics),
+        parts=tuple((part.group, part.codec) for part in header.parts),
+    )
