@@ -1,11 +1,17 @@
 """A state folder outlives its server."""
 
+import json
+import shutil
+from contextlib import closing
+
 import pytest
 import torch
 
-from tests.harness import wait_for
+from tests.fixtures.make_run import build
+from tests.harness import ROOT, wait_for
 from tests.models import adding, layered, three
 from trisafed.client import Client
+from trisafed.common.configuration import flatten
 from trisafed.server.storage.database import FORMAT, Database
 
 
@@ -115,3 +121,26 @@ def test_a_finished_run_exports_without_its_optimizers_code(lab):
     assert server.wait() == 0
     (lab.folder / "own.py").unlink()
     assert server.exported()["w"].tolist() == [3, 4, 5]
+
+
+def test_only_a_server_that_resumes_a_folder_migrates_it(lab):
+    state = shutil.copytree(ROOT / "tests/fixtures/format-1", lab.folder / "state")
+
+    def read():
+        with closing(Database(state, read_only=True)) as database:
+            counts = {client["name"]: client["updates"] for client in database.clients()}
+            return database.format, counts, database.rounds(), database.scores("clients")
+
+    found, *before = read()
+    assert (found, before[0]) == (1, {"a": 4, "b": 3})
+    assert "other settings" in lab.server(build).error()
+    assert read()[0] == 1
+    with closing(Database(state)) as database:
+        stored = flatten(database.get("settings"))
+    settings = {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in stored.items()
+        if not key.startswith("server.")
+    }
+    assert lab.server(build, settings=settings).address
+    assert read() == (2, *before)

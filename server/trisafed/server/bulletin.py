@@ -1,10 +1,11 @@
-"""Says what the server is doing now: in the log, and in the record that `status` reads."""
+"""Says what the server is doing now: in the log, and in the run's record."""
 
 import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
+from trisafed.server.activity import Doing
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.rules.state import Member
 from trisafed.server.storage.database import Database
@@ -22,6 +23,7 @@ class Bulletin:
         self._published: object = None
         self._wait: tuple[int, str] | None = None
         self._say_at: float | None = None
+        self._has_taken_over = False
 
     def update(self, coordinator: Coordinator | None, awaiting: Callable[[], str]) -> None:
         now = time.monotonic()
@@ -34,34 +36,64 @@ class Bulletin:
         elif self._say_at and now >= self._say_at:
             self._say_at = None
             log.info("waiting for %s", wait[1])
+        if coordinator:
+            coordinator.activity.sweep()
         self.publish(coordinator, wait[1])
 
     def publish(self, coordinator: Coordinator | None, awaiting: str) -> None:
-        record = {"awaiting": awaiting, "clients": _clients(coordinator) if coordinator else []}
-        if record != self._published:
-            with self._database.transaction(durable=False):
-                self._database.set("live", record)
-            self._published = record
+        """Writes only what has changed, so a large or idle fleet costs little."""
+        live: dict[str, Any] = {"awaiting": awaiting}
+        if coordinator:
+            self._take_over(coordinator)
+            state = coordinator.run.state
+            senders = {task.client for task, _ in state.buffer}
+            live |= {"began": state.began, "opened": state.opened, "senders": len(senders)}
+        if live == self._published and not (coordinator and coordinator.activity.changed):
+            return
+        with self._database.transaction(durable=False):
+            # Readers tell the run's time from these two, so that a wait needs no further writes.
+            clocks = {"clock": coordinator.now() if coordinator else 0, "time": time.time()}
+            self._database.set("live", live | clocks)
+            if coordinator:
+                activity = coordinator.activity
+                self._database.set_clients(_client(coordinator, name) for name in activity.changed)
+                self._database.add_activity(activity.changes)
+        self._published = live
+        if coordinator:
+            activity.changed.clear()
+            activity.changes.clear()
+
+    def _take_over(self, coordinator: Coordinator) -> None:
+        """After a restart everyone is gone, and the run's clock has gone back to its last fact."""
+        if self._has_taken_over:
+            return
+        activity = coordinator.activity
+        errors = {client["name"]: client["error"] for client in self._database.clients()}
+        names = {*errors, *coordinator.run.state.members}
+        with self._database.transaction(durable=False):
+            self._database.forget_activity(after=activity.started)
+            self._database.add_activity((name, activity.started, "gone") for name in errors)
+        for name in names:
+            doing = activity.clients.setdefault(name, Doing(since=activity.started))
+            doing.error = doing.error or errors.get(name)
+        activity.changed |= names
+        self._has_taken_over = True
 
 
-def _clients(coordinator: Coordinator) -> list[dict[str, Any]]:
-    state, present = coordinator.run.state, coordinator.rules.present
-    clients = []
-    for name in sorted({*state.members, *present}):
-        member, presence = state.members.get(name) or Member(), present.get(name)
-        report = presence.report if presence else None
-        clients.append(
-            {
-                "name": name,
-                "state": "away" if not report else "training" if name in state.tasks else "idle",
-                "examples": report.examples
-                if report and report.examples is not None
-                else member.examples,
-                "sre": report.sre if report else None,
-                "updates": member.updates,
-                "discarded": member.discarded,
-                "last_round": member.last_round or None,
-                "error": coordinator.errors.get(name),
-            }
-        )
-    return clients
+def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
+    state, doing = coordinator.run.state, coordinator.activity.clients[name]
+    member, task = state.members.get(name) or Member(), state.tasks.get(name)
+    presence = coordinator.rules.present.get(name)
+    report = presence.report if presence else None
+    return {
+        "name": name,
+        "state": doing.state,
+        "since": doing.since,
+        "task_since": task.at if task else None,
+        "examples": report.examples if report and report.examples is not None else member.examples,
+        "sre": report.sre if report else None,
+        "updates": member.updates,
+        "discarded": member.discarded,
+        "last_round": member.last_round or None,
+        "error": doing.error,
+    }

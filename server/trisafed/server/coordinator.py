@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from trisafed.common.errors import Refused
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
+from trisafed.server.activity import Activity
 from trisafed.server.heap import release_freed_pages
 from trisafed.server.messages import task_to_proto
 from trisafed.server.narration import describe_round
@@ -39,7 +40,8 @@ _LARGE_BYTES = 2**24
 
 
 class Coordinator:
-    """Other threads may use `edition`, `open_task`, `takes_turns` and the byte counts."""
+    """Other threads may use `edition`, `open_task`, `takes_turns`, the byte counts, and what
+    `activity` allows them."""
 
     def __init__(
         self, run: Run, settings: Settings, evaluator: "Evaluator | None", wake: Callable[[], None]
@@ -49,10 +51,10 @@ class Coordinator:
         self._publisher = Publisher(run.model, settings.wire.download, run.state.version)
         self.scoring = Scoring(run, self._publisher, settings, evaluator, wake)
         self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
-        self.errors: dict[str, str] = {}  # the last refusal of each client
         self._peers: dict[str, Peer] = {}
         self._scorers: set[Peer] = set()
         self._epoch = time.monotonic() - run.state.clock  # it stands while the server is down
+        self.activity = Activity(self.rules, self._peers, self.now)
         self._bytes = sum(array.nbytes for array in run.model.weights)
         self._leave_by = float("inf")
         if run.state.began is not None:
@@ -75,11 +77,13 @@ class Coordinator:
     def report(self, peer: Peer, report: Report) -> None:
         if self._peers.get(peer.name) is peer:
             self.rules.report(peer.name, report)
+            self.activity.refresh(peer.name)
             return
         self._peers[peer.name] = peer
         if peer.evaluates:
             self._scorers.add(peer)
         self.rules.arrive(peer.name, peer.session, report, self.now())
+        self.activity.arrive(peer.name)
         log.info("%s joined", peer.name)
         task = self.run.state.tasks.get(peer.name)
         if self.scoring.final:
@@ -93,6 +97,7 @@ class Coordinator:
             del self._peers[peer.name]
             self.rules.leave(peer.name)
             self.scoring.forget(peer.name)
+            self.activity.leave(peer.name)
             log.info("%s left", peer.name)
 
     def skip(self, name: str, task: int) -> None:
@@ -103,7 +108,7 @@ class Coordinator:
         if self.run.state.ended:
             return
         log.warning("refused an update from %s: %s", name, reason)
-        self.errors[name] = reason
+        self.activity.note_error(name, reason)
         if self.rules.holds(name, task):
             self._commit([TaskDropped(name, "refused", self.now())])
 
@@ -166,6 +171,7 @@ class Coordinator:
             release_freed_pages()  # those of the version before last, which the step cannot use
         changed = self.run.absorb(fact)
         self.rules.apply(fact)
+        self.activity.follow(fact)
         match fact:
             case Task():
                 self._send_task(fact)

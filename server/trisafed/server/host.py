@@ -66,6 +66,7 @@ class Host:
             if difference:
                 raise TrisaFedError(f"{folder.path} holds a run of another model: {difference}")
         self._run_id: str = database.get("run") or uuid.uuid4().hex
+        database.migrate()  # only now, so that a refused start leaves an old folder as it was
         with database.transaction():
             database.set("run", self._run_id)
             database.set("settings", settings.model_dump(mode="json"))

@@ -12,6 +12,7 @@ def read_status(state: Path) -> dict[str, Any]:
     with closing(Database(state)) as database, database.transaction(durable=False):
         last = database.last_round() or {}
         live = database.get("live") or {"awaiting": "", "clients": []}
+        clients = database.clients()
         ended, best = database.get("ended"), database.get("best")
         deployed = best["round"] if ended and ended["deliver_best"] else last.get("round", 0)
         scores = {source: database.score(source, deployed) for source in ("server", "clients")}
@@ -29,5 +30,5 @@ def read_status(state: Path) -> dict[str, Any]:
         "training_metrics": last.get("metrics", {}),
         "scores": scores,
         "best": best,
-        "clients": [client | ({} if running else {"state": "away"}) for client in live["clients"]],
+        "clients": [client | ({} if running else {"state": "away"}) for client in clients],
     }

@@ -56,6 +56,7 @@ class Presence:
             try:
                 async for data in requests:
                     self._gate.count_request(call.name)
+                    coordinator.activity.hear(call.name)
                     await self._handle(parse(data, pb.ClientMessage), stream, peer, coordinator)
             finally:
                 writer.cancel()

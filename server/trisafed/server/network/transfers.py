@@ -54,7 +54,7 @@ class Transfers:
         return self._host.coordinator
 
     async def pull(self, data: bytes, context: Context) -> None:
-        async with self._gate.admit(context, "download"), Turn(self._pulls) as turn:
+        async with self._gate.admit(context, "download") as call, Turn(self._pulls) as turn:
             coordinator, request = self._coordinator(), parse(data, pb.PullRequest)
             exact_round = request.exact_round if request.HasField("exact_round") else None
             if coordinator.takes_turns:
@@ -63,14 +63,16 @@ class Transfers:
             for chunk in coordinator.edition(exact_round).stream(set(request.held)):
                 await clock.wait_for(context.write(chunk))
                 coordinator.bytes_down += len(chunk)
+                coordinator.activity.hear(call.name)
 
     async def push(self, requests: AsyncIterator[bytes], context: Context) -> bytes:
         async with self._gate.admit(context, "upload") as call, Turn(self._pushes) as turn:
             coordinator = self._coordinator()
-            requests = self._timed(requests, _Clock(self._limits, turn))
+            requests = self._timed(call.name, requests, _Clock(self._limits, turn))
             chunk, pieces = unframe(await anext(requests, b""), pb.UpdateChunk)
             if not chunk.HasField("header"):
                 raise Refused("an upload must start with its header")
+            upload = coordinator.activity.begin_upload(call.name)
             try:
                 report = report_from_proto(chunk.header.report)
                 update = update_from_proto(chunk.header, call.name)
@@ -86,9 +88,13 @@ class Transfers:
             except Refused as refusal:
                 self._worker.post(coordinator.refuse, call.name, chunk.header.task, str(refusal))
                 raise
+            finally:
+                coordinator.activity.end_upload(call.name, upload)
         return pb.Receipt(round=outcome).SerializeToString()
 
-    async def _timed(self, requests: AsyncIterator[bytes], clock: _Clock) -> AsyncIterator[bytes]:
+    async def _timed(
+        self, name: str, requests: AsyncIterator[bytes], clock: _Clock
+    ) -> AsyncIterator[bytes]:
         while True:
             try:
                 data = await clock.wait_for(anext(requests, None))
@@ -96,7 +102,9 @@ class Transfers:
                 raise Refused(f"the upload {clock.overrun()}") from None
             if data is None:
                 return
-            self._coordinator().bytes_up += len(data)
+            coordinator = self._coordinator()
+            coordinator.bytes_up += len(data)
+            coordinator.activity.hear(name)
             yield data
 
     async def _receive(
