@@ -19,6 +19,7 @@ from trisafed.common.settings import Layers
 from trisafed.common.tensors import describe
 from trisafed.server.learning.planning import plan_layout, read_weights
 from trisafed.server.learning.uploads import Inspection, check_parts
+from trisafed.server.rules.facts import Update
 
 HEADROOM = 256 * 2**20
 NASTY = [
@@ -100,12 +101,14 @@ def fuzz_uploads(rng):
         def attempt(messages=messages, holds_values=rng.random() < 0.5):  # noqa: B008
             chunk, first = unframe(messages[0], pb.UpdateChunk)
             named = [(part.group, part.codec) for part in chunk.header.parts]
-            check_parts(layout, named, deep=True)
+            check_parts(layout, named, [i for i, g in enumerate(layout) if g.role is Role.TRAINED])
             inspection = Inspection(layout, named, weights, holds_values)
             inspection.take(first)
             for data in messages[1:]:
                 inspection.take(unframe(data, pb.UpdateChunk)[1])
-            assert np.isfinite(list(inspection.norms().values())).all()
+            assert np.isfinite(
+                list(inspection.measured(Update(1, "a", 0, 1, 0)).norms.values())
+            ).all()
 
         yield attempt
 

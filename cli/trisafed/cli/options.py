@@ -35,7 +35,13 @@ def settings_from(
     flags: Mapping[str, object],
     defaults: Mapping[str, object] | None = None,
 ) -> "Settings":
-    from trisafed.common.configuration import load_settings, parse_assignments
+    from trisafed.common.configuration import load_settings
+
+    return load_settings(preset, config, overrides_from(assignments, flags), defaults)
+
+
+def overrides_from(assignments: list[str] | None, flags: Mapping[str, object]) -> dict[str, object]:
+    from trisafed.common.configuration import parse_assignments
 
     given = {key: value for key, value in flags.items() if value is not None}
-    return load_settings(preset, config, parse_assignments(assignments or []) | given, defaults)
+    return parse_assignments(assignments or []) | given

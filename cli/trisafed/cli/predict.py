@@ -12,6 +12,7 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.model_file import load_model_file
 from trisafed.common.models import build_model
 from trisafed.common.supervised import predict
+from trisafed.common.text import spreadsheet_text
 
 _BATCH = 1024
 _BUILT_IN = {"table": "table", "images": "image", "arrays": "image"}
@@ -33,8 +34,12 @@ def print_predictions(weights: Path, data: Path, model_spec: str | None) -> None
     inputs = read_inputs(data, schema)
     outputs = torch.cat([predict(model, batch) for batch in inputs.split(_BATCH)])
     images = schema.kind == "images"
-    names = list(map(_as_text, input_files(data, schema))) if images else range(1, len(inputs) + 1)
-    header = ["file" if images else "row", _as_text(schema.target.name or "prediction")]
+    names = (
+        list(map(spreadsheet_text, input_files(data, schema)))
+        if images
+        else range(1, len(inputs) + 1)
+    )
+    header = ["file" if images else "row", spreadsheet_text(schema.target.name or "prediction")]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     if schema.task == "regression":
         amounts = (f"{value:.7g}" for value in outputs.flatten().tolist())
@@ -43,13 +48,7 @@ def print_predictions(weights: Path, data: Path, model_spec: str | None) -> None
     if outputs.numel() == len(inputs):  # one logit for two classes
         outputs = torch.stack([torch.zeros(len(inputs)), outputs.flatten()], dim=1)
     chances, winners = outputs[:, : len(schema.classes)].softmax(1).max(1)
-    classes = list(map(_as_text, schema.classes))
+    classes = list(map(spreadsheet_text, schema.classes))
     writer.writerow([*header, "probability"])
     for name, winner, chance in zip(names, winners.tolist(), chances.tolist(), strict=True):
         writer.writerow([name, classes[winner], f"{chance:.4f}"])
-
-
-def _as_text(cell: str) -> str:
-    """Class names come from other sites, and a spreadsheet must not run them as formulas."""
-    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not cell[1:].isdecimal()
-    return f"'{cell}" if is_formula else cell

@@ -1,3 +1,168 @@
+"""`trisafed simulate` and `trisafed compare`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
+from typer import Argument, Option
+
+from trisafed.cli import process
+from trisafed.cli.options import (
+    DATA,
+    AsJson,
+    Assignments,
+    Config,
+    Label,
+    Preset,
+    Rounds,
+    overrides_from,
+)
+from trisafed.common.text import byte_count, metric_list
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 app = typer.Typer()
+
+ScenarioName = Annotated[
+    str,
+    Option(
+        "--scenario",
+        metavar="FILE.toml",
+        help="Or default, drift, hospitals, phones, slow-classes, paper, paper-mnist, paper-cifar10.",
+    ),
+]
+Data = Annotated[str | None, Option(help=f"In place of the scenario's: {DATA}")]
+Model = Annotated[
+    str | None, Option(help="pkg.mod:build. [default: a built-in that fits the data]")
+]
+Seconds = Annotated[float | None, Option(metavar="N", help="Stop after this much virtual time.")]
+Workers = Annotated[int | None, Option(metavar="N", min=1, help="[default: one for each core]")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or on auto.")]
+Device = Annotated[str, Option(help="Where to train, such as cuda.")]
+
+_USUAL_RIVALS = ["trisafed", "fedavg", "fedyogi", "fedbuff"]
+
+
+def _progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    return Progress(
+        *Progress.get_default_columns(), TimeElapsedColumn(), console=Console(stderr=True)
+    )
+
+
+@app.command()
+def simulate(
+    scenario_name: ScenarioName = "default",
+    data: Data = None,
+    label: Label = None,
+    model: Model = None,
+    preset: Preset = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    seconds: Seconds = None,
+    rounds: Rounds = None,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1)] = 0,
+    workers: Workers = None,
+    ray: Ray = None,
+    device: Device = "cpu",
+    save: Annotated[
+        Path | None, Option(metavar="OUT.safetensors", help="Keep the final model here.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a federation in virtual time, with the real server's rules and the real training."""
+    process.exit_cleanly_on_sigterm()
+    from trisafed import simulator
+    from trisafed.server.rules.facts import Fact, RoundClosed
+
+    scenario = simulator.load_scenario(scenario_name).changed(data=data, label=label, model=model)
+    overrides = overrides_from(assignments, {"stop.rounds": rounds, "stop.seconds": seconds})
+    settings = scenario.settings_for(preset, config, overrides)
+    stop = simulator.as_simulated(settings, scenario, seed).stop
+    with _progress() as progress, redirect_stdout(sys.stderr):
+        bar = progress.add_task("starting", total=1)
+
+        def show(fact: Fact) -> None:
+            if isinstance(fact, RoundClosed):
+                done = max(fact.at / (stop.seconds or 1e300), fact.round / (stop.rounds or 1e300))
+                progress.update(
+                    bar, completed=done, description=f"round {fact.round}, {fact.at:.0f} s"
+                )
+
+        machines = simulator.Machines(workers, ray, device)
+        result = simulator.simulate(
+            scenario, settings, seed=seed, machines=machines, save=save, on_fact=show
+        )
+        progress.update(bar, completed=1)
+    final = result.final
+    if as_json:
+        print(
+            json.dumps(result.summary(scenario.target) | {"curve": [p.row() for p in result.curve]})
+        )
+        return
+    print(
+        f"{metric_list(final.metrics)} after {final.round} rounds and {final.seconds:.0f} virtual seconds."
+    )
+    print(f"Devices sent {byte_count(final.bytes_up)} and received {byte_count(final.bytes_down)}.")
+    if reached := result.reached(scenario.target):
+        traffic = byte_count(reached.bytes_up + reached.bytes_down)
+        print(f"It reached {scenario.target:g} after {reached.seconds:.0f} s and {traffic}.")
+    print(f"The run ended: {result.ended}.")
+
+
+@app.command()
+def compare(
+    names: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[PRESET]...",
+            help=f"[default: the scenario's contenders, or {' '.join(_USUAL_RIVALS)}]",
+        ),
+    ] = None,
+    scenario_name: ScenarioName = "default",
+    data: Data = None,
+    label: Label = None,
+    model: Model = None,
+    assignments: Assignments = None,
+    seconds: Seconds = None,
+    rounds: Rounds = None,
+    seeds: Annotated[int, Option(metavar="N", min=1, max=100)] = 3,
+    out: Annotated[
+        Path, Option(metavar="DIR", help="For the results. The same folder resumes.")
+    ] = Path("trisafed-comparison"),
+    workers: Workers = None,
+    ray: Ray = None,
+    device: Device = "cpu",
+) -> None:
+    """Simulate several presets over several seeds, and write a table, CSV and plots."""
+    process.exit_cleanly_on_sigterm()
+    from trisafed import simulator
+    from trisafed.simulator.comparison import table, write_csv
+    from trisafed.simulator.plots import AXES, plot
+    from trisafed.simulator.trials import Trial, run_trials
+
+    scenario = simulator.load_scenario(scenario_name).changed(data=data, label=label, model=model)
+    overrides = overrides_from(assignments, {"stop.rounds": rounds, "stop.seconds": seconds})
+    given = [name.lower() for some in names or () for name in some.split(",") if name]
+    settings = {
+        name: scenario.settings_for(name, overrides=overrides)
+        for name in given or scenario.contenders or _USUAL_RIVALS
+    }
+    trials = [Trial(scenario, own, seed) for own in settings.values() for seed in range(seeds)]
+    with _progress() as progress, redirect_stdout(sys.stderr):
+        finished = run_trials(trials, out / "runs", simulator.Machines(workers, ray, device))
+        runs = list(progress.track(finished, len(trials), description=f"{len(trials)} runs"))
+    results = {name: runs[at * seeds : (at + 1) * seeds] for at, name in enumerate(settings)}
+    text = table(results, scenario.target)
+    (out / "table.md").write_text(text + "\n", encoding="utf-8")
+    write_csv(results, scenario.target, out)
+    for against in AXES:
+        plot(results, scenario.target, [against], out / f"{against}.png")
+    print(text)
+    print(f"\nThe table, CSV files and plots are in {out}.", file=sys.stderr)

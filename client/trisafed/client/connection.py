@@ -100,12 +100,12 @@ class Connection:
             return self._call(self._channel.unary_unary, "PushUpdate", first)  # type: ignore[no-any-return]
         return self._call(self._channel.stream_unary, "PushUpdate", chain([first, second], chunks))  # type: ignore[no-any-return]
 
-    def push_in_turn(self, header: bytes, chunks: Iterator[bytes]) -> bytes:
-        """The chunks follow once the server has answered the header."""
+    def push_in_turn(self, chunks: Iterator[bytes]) -> bytes:
+        """The pieces follow once the server has answered the header, which comes alone."""
         answered = threading.Event()
 
         def requests() -> Iterator[bytes]:
-            yield header
+            yield next(chunks)
             answered.wait()
             yield from chunks
 

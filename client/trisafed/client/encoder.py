@@ -1,49 +1,59 @@
 """What training did to the model, as an update."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
 from trisafed.client.binding import Binding
 from trisafed.client.replica import Replica
+from trisafed.client.statistics import Census
 from trisafed.common.codecs import codec_named
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.framing import frame
+from trisafed.common.framing import chunks, frame
 from trisafed.common.layout import Array, Role
 from trisafed.common.proto import federation_pb2 as pb
 
 
 class Encoder:
-    def __init__(self, binding: Binding, replica: Replica) -> None:
+    def __init__(self, binding: Binding, replica: Replica, seed: int | None = None) -> None:
         self._binding, self._replica, self._layout = binding, replica, binding.layout
-        self._rng = np.random.default_rng()
-        self._residuals: dict[int, Array] = {}  # what topk has left out so far
+        self._rng = np.random.default_rng(seed)
+        self.residuals: dict[int, Array] = {}  # what topk has left out so far
         self._sparse_update: list[bytes] | None = None
-        self._frozen_checked = False
+        self._sends_values = self._frozen_checked = False
 
-    def begin(self, task: pb.Task) -> list[pb.Part]:
-        """Start on the update for a task. Returns what it carries."""
+    def begin(
+        self, task: pb.Task, census: Census, examples: int, metrics: dict[str, float]
+    ) -> pb.UpdateChunk.Header:
+        """Start on the update for a task."""
         self._binding.refresh()
         self._require_still_frozen()
-        self._sparse_update = None
-        return [
+        self._sparse_update, self._sends_values = None, task.send_values
+        parts = [
             pb.Part(group=index, codec=task.codec if group.roundable else "lossless")
             for index, group in enumerate(self._layout)
             if index in task.groups
             or (group.role in (Role.STATISTIC, Role.COUNTER) and self._has_changed(index))
         ]
+        return pb.UpdateChunk.Header(
+            task=task.id,
+            version=self._replica.version,
+            examples=examples,
+            entropy=census.entropy,
+            labels=len(census.counts) if census.counts else None,
+            metrics=metrics,
+            parts=parts,
+        )
 
-    def frames(self, parts: Sequence[pb.Part], send_values: bool) -> Iterable[bytes]:
-        """The update's pieces. It may be called again for a retry."""
-        if all(part.codec != "topk" for part in parts):
-            return self._frames(parts, send_values)  # one piece in memory at a time
-        if self._sparse_update is None:  # it is small, and encoding it moves the residuals on
-            self._sparse_update = list(self._frames(parts, send_values))
-        return self._sparse_update
-
-    def forget_residuals(self) -> None:
-        """After a refusal, what the update left out is no better than what it sent."""
-        self._residuals.clear()
+    def chunks(self, header: pb.UpdateChunk.Header, header_alone: bool = False) -> Iterator[bytes]:
+        """The update's messages. It may be called again for a retry."""
+        first = pb.UpdateChunk(header=header).SerializeToString()
+        frames: Iterable[bytes] = self._frames(header.parts)  # one piece in memory at a time
+        if any(part.codec == "topk" for part in header.parts):
+            # It is small, and encoding it moves the residuals on.
+            frames = self._sparse_update = self._sparse_update or list(frames)
+        return chain([first], chunks(frames)) if header_alone else chunks(chain([first], frames))
 
     def _require_still_frozen(self) -> None:
         for name, tensor in self._binding.named(Role.FROZEN).items():
@@ -70,21 +80,21 @@ class Encoder:
             for piece, values in self._binding.read(index)
         )
 
-    def _frames(self, parts: Sequence[pb.Part], send_values: bool) -> Iterator[bytes]:
+    def _frames(self, parts: Sequence[pb.Part]) -> Iterator[bytes]:
         for part in parts:
             for piece, values in self._binding.read(part.group):
-                yield frame(self._encode(part, piece, values, send_values))
+                yield frame(self._encode(part, piece, values))
 
     @np.errstate(all="ignore")  # the server names what is not finite
-    def _encode(self, part: pb.Part, piece: slice, values: Array, send_values: bool) -> Array:
+    def _encode(self, part: pb.Part, piece: slice, values: Array) -> Array:
         group, codec = self._layout[part.group], codec_named(part.codec)
-        if group.role is Role.TRAINED and not send_values:
+        if group.role is Role.TRAINED and not self._sends_values:
             values -= self._replica.arrays[part.group][piece]
         if part.codec != "topk":
             return codec.encode(values, self._rng)
-        if part.group not in self._residuals:
-            self._residuals[part.group] = group.zeros()
-        residual = self._residuals[part.group][piece]
+        if part.group not in self.residuals:
+            self.residuals[part.group] = group.zeros()
+        residual = self.residuals[part.group][piece]
         residual += values
         data = codec.encode(residual, self._rng)
         residual -= codec.decode(data, len(residual), group.dtype)

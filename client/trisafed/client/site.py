@@ -16,7 +16,7 @@ from trisafed.common.data.schema import Schema
 from trisafed.common.data.sources import Source
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.model_file import save_model_file
-from trisafed.common.models import build_model
+from trisafed.common.models import build_model, move_to
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.supervised import score, size_of
 
@@ -81,10 +81,7 @@ def run_site(
     connection = Connection(server, insecure, name, state, give_up_after)
     schema = _agree_on_data(connection, source) if source.summary() else None
     model, data = build_model(model_spec, schema), _Split(source, schema, held_share)
-    try:
-        model.to(device)
-    except (RuntimeError, AssertionError) as error:  # the second from a torch without CUDA
-        raise TrisaFedError(f"cannot use the device '{device}': {error}") from error
+    move_to(model, device)
     client = Client(
         server,
         model,

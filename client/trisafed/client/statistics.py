@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trisafed.common.layout import Array
+from trisafed.common.proto import federation_pb2 as pb
 
 _MOST_CLASSES_AS_FLOATS = 20
 
@@ -52,6 +53,9 @@ class Census:
         if not self.counts:
             return None
         return min(round(4 * label_entropy(self.counts)) / 4, math.log2(len(self.counts)))
+
+    def report(self, trained_on: "Census | None", form: str) -> pb.Report:
+        return pb.Report(examples=self.examples, sre=self.sre(trained_on, form))
 
     def sre(self, trained_on: "Census | None", form: str) -> float | None:
         """How far the data has moved since it was trained on, to two digits. None if never."""

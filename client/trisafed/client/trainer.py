@@ -4,12 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import Dataset
 
+from trisafed.client.replay import Replayed
 from trisafed.client.task import Task
-from trisafed.common.supervised import Loss, batches, predict, size_of, standard_loss
+from trisafed.common.data.examples import Examples
+from trisafed.common.supervised import (
+    Loss,
+    batches,
+    classes_in,
+    predict,
+    require_known_classes,
+    size_of,
+    standard_loss,
+)
 
 
 def train(
@@ -29,20 +39,37 @@ def train(
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # A model that knows its targets' scale can take the same learning rate at any scale.
     unit = float(getattr(model, "target_scale", 1)) ** 2 if loss is standard_loss else 1
+    examples = dataset if isinstance(dataset, Examples) else None
+    replays = examples is not None and loss is standard_loss and _can_replay(model)
+
+    def step(inputs: Tensor, targets: Tensor) -> Tensor:
+        outputs = predict(model, inputs)
+        if not targets.is_floating_point() and loss is standard_loss:
+            if examples and replays and not torch.cuda.is_current_stream_capturing():
+                # A replay checks nothing.
+                require_known_classes(examples.targets, classes_in(outputs, targets))
+            outputs = task.with_prior(outputs)
+        error = loss(outputs, targets)
+        for own in parameters:
+            own.grad = None
+        (error / unit + task.proximal()).backward()
+        with torch.no_grad():
+            moved: list[Tensor] = [own for own in parameters if own.grad is not None]
+            gradients = [own.grad for own in parameters if own.grad is not None]
+            torch._foreach_add_(moved, gradients, alpha=-task.lr)
+        return error.detach()
+
+    take_step = Replayed(step) if replays else step
     total, seen = torch.zeros(()), 0
     for _ in range(task.epochs):
-        for inputs, targets in batches(model, dataset, torch.randperm(count), task.batch_size):
+        order = torch.randperm(count).to(examples.inputs.device if examples else "cpu")
+        for inputs, targets in batches(model, dataset, order, task.batch_size):
             if cancelled():
                 return {}
-            outputs = predict(model, inputs)
-            if not targets.is_floating_point() and loss is standard_loss:
-                outputs = task.with_prior(outputs)
-            error = loss(outputs, targets)
-            model.zero_grad()
-            (error / unit + task.proximal()).backward()
-            with torch.no_grad():
-                for parameter in parameters:
-                    if parameter.grad is not None:
-                        parameter.sub_(parameter.grad, alpha=task.lr)
-            total, seen = total + error.detach() * len(targets), seen + len(targets)
+            total, seen = total + take_step(inputs, targets) * len(targets), seen + len(targets)
     return {"loss": total.item() / seen} if seen else {}
+
+
+def _can_replay(model: nn.Module) -> bool:
+    """`is_static` is a model's promise that Python does the same for every batch of a shape."""
+    return getattr(model, "is_static", False) and next(model.parameters()).is_cuda

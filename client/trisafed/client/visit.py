@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -20,7 +19,6 @@ from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census
 from trisafed.client.task import Task, plain_count, plain_metrics
 from trisafed.common.errors import Refused, TrisaFedError
-from trisafed.common.framing import chunks
 from trisafed.common.layout import Role
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_from_proto
@@ -99,7 +97,7 @@ class Visit:
         started = time.monotonic()
         census = self._take_census()
         self._census_rest = max(_CENSUS_SECONDS, _CENSUS_REST * (time.monotonic() - started))
-        return pb.Report(examples=census.examples, sre=census.sre(trained_on, self._sre_form))
+        return census.report(trained_on, self._sre_form)
 
     def _refresh_report(self) -> None:
         if (report := self._report(self._memory.trained_on)) != self._reported:
@@ -143,32 +141,21 @@ class Visit:
         metrics: dict[str, float],
     ) -> bool:
         trained_on = census if census.examples else Census(examples)
-        header = pb.UpdateChunk.Header(
-            task=task.id,
-            version=self._replica.version,
-            examples=examples,
-            entropy=census.entropy,
-            labels=len(census.counts) if census.counts else None,
-            metrics=metrics,
-            parts=self._encoder.begin(task),
-            report=self._report(trained_on),
-        )
+        header = self._encoder.begin(task, census, examples, metrics)
+        header.report.CopyFrom(self._report(trained_on))
 
         def attempt() -> bytes:
             if self.link.finished.is_set():
                 raise Refused("the run is over")
-            first = pb.UpdateChunk(header=header).SerializeToString()
-            pieces = self._encoder.frames(header.parts, task.send_values)
-            if task.await_turn:
-                return self._connection.push_in_turn(first, chunks(pieces))
-            return self._connection.push(chunks(chain([first], pieces)))
+            push = self._connection.push_in_turn if task.await_turn else self._connection.push
+            return push(self._encoder.chunks(header, header_alone=task.await_turn))
 
         try:
             receipt = pb.Receipt.FromString(self._connection.persist(attempt))
         except Closed:
             raise self.link.failure or TrisaFedError("the loop over tasks has ended") from None
         except Refused as refusal:
-            self._encoder.forget_residuals()
+            self._encoder.residuals.clear()  # what it left out is no better than what it sent
             if not self.link.finished.is_set():  # what spoilt the update may have spoilt these
                 self._binding.restore_local_layers(local_before)
             level = logging.INFO if self.link.finished.is_set() else logging.WARNING

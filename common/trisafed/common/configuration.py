@@ -24,15 +24,25 @@ def load_settings(
     config: Path | str | None = None,
     overrides: Mapping[str, object] | None = None,
     defaults: Mapping[str, object] | None = None,
+    scenario: Mapping[str, object] | None = None,
 ) -> Settings:
-    """`overrides` and `defaults` have keys like "schedule.buffer". `defaults` rank lowest."""
+    """The mappings have keys like "schedule.buffer".
+
+    `defaults` rank below the preset, `scenario` just above it, and `overrides` highest.
+    """
     from_file = _read_file(Path(config)) if config else {}
     from_environment = _read_environment()
     named = {**from_file, **from_environment}.get("preset", "trisafed")
     preset = (preset or str(named)).lower()
     if preset not in PRESETS:
         raise TrisaFedError(f"unknown preset '{preset}'; {suggestion(preset, PRESETS)}")
-    values = {**(defaults or {}), **PRESETS[preset], **from_file, **from_environment}
+    values = {
+        **(defaults or {}),
+        **PRESETS[preset],
+        **(scenario or {}),
+        **from_file,
+        **from_environment,
+    }
     values.pop("preset", None)
     return _validate({**values, **(overrides or {})})
 
@@ -84,12 +94,15 @@ def _as_meant(key: str, value: object) -> object:
     return _parse(value) if get_origin(kind) in (tuple, dict) else value
 
 
-def _read_file(path: Path) -> dict[str, object]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        sections = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise TrisaFedError(f"cannot read the settings in {path}: {error}") from error
-    return {key.lower(): value for key, value in flatten(sections).items()}
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    return {key.lower(): value for key, value in flatten(read_toml(path)).items()}
 
 
 def _read_environment() -> dict[str, object]:

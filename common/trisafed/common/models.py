@@ -8,7 +8,7 @@ from trisafed.common.data.schema import Schema
 from trisafed.common.errors import TrisaFedError
 
 
-def _channels_last(model: nn.Module) -> None:
+def channels_last(model: nn.Module) -> None:
     """On a CPU, convolutions and pooling train about twice as fast in this memory format."""
     model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -16,13 +16,15 @@ def _channels_last(model: nn.Module) -> None:
 class DemoCnn(nn.Module):
     """The demo's model, by default for Fashion-MNIST."""
 
+    is_static = True
+
     def __init__(self, channels: int = 1, height: int = 28, width: int = 28, classes: int = 10):
         super().__init__()
         self.conv1 = nn.Conv2d(channels, 16, 3, padding=1)
         self.conv2 = nn.Conv2d(16, 32, 3, padding=1)
         self.dense = nn.Linear(32 * (height // 4) * (width // 4), 64)
         self.head = nn.Linear(64, classes)
-        _channels_last(self)
+        channels_last(self)
 
     def forward(self, images: Tensor) -> Tensor:
         features = nn.functional.max_pool2d(self.conv1(images), 2).relu()
@@ -34,6 +36,7 @@ class DemoCnn(nn.Module):
 class _SchemaModel(nn.Module):
     """Ends in class scores, or in one value per example in the user's own units."""
 
+    is_static = True
     target_centre: Tensor
     target_scale: Tensor
 
@@ -74,7 +77,7 @@ class ImageCnn(_SchemaModel):
             layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
         layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU()]
         super().__init__(nn.Sequential(*layers), 64, schema)
-        _channels_last(self)
+        channels_last(self)
 
 
 SIZED_BY_SCHEMA = {"table": TableMlp, "image": ImageCnn}
@@ -82,6 +85,13 @@ SIZED_BY_SCHEMA = {"table": TableMlp, "image": ImageCnn}
 
 def needs_schema(spec: str) -> bool:
     return spec in SIZED_BY_SCHEMA
+
+
+def move_to(model: nn.Module, device: str) -> nn.Module:
+    try:
+        return model.to(device)
+    except (RuntimeError, AssertionError) as error:  # the second from a torch without CUDA
+        raise TrisaFedError(f"cannot use the device '{device}': {error}") from error
 
 
 def build_model(spec: str, schema: Schema | None = None) -> nn.Module:

@@ -1,6 +1,7 @@
 """Finding the user's own code by `pkg.mod:name`."""
 
 import difflib
+import importlib.util
 import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
@@ -50,3 +51,8 @@ def choose(setting: str, name: str, built_in: Mapping[str, T]) -> T:
     if name not in built_in:
         raise TrisaFedError(f"{setting}: '{name}' is unknown; {suggestion(name, built_in)}")
     return built_in[name]
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise TrisaFedError(f'{purpose} needs an extra: in a clone, pip install ".[{extra}]"')

@@ -53,6 +53,20 @@ def predict(model: nn.Module, inputs: Tensor) -> Tensor:
     return cast(Tensor, getattr(outputs, "logits", outputs))
 
 
+def classes_in(outputs: Tensor, targets: Tensor) -> int:
+    return 2 if outputs.numel() == targets.numel() else outputs.shape[1]
+
+
+def require_known_classes(targets: Tensor, classes: int) -> None:
+    if targets.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    if targets.min() < 0 or targets.max() >= classes:
+        raise TrisaFedError(
+            f"the labels run from {int(targets.min())} to {int(targets.max())}, but the model tells"
+            f" {classes} classes apart; if they are amounts, make them floats"
+        )
+
+
 def standard_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     """Squared error for float targets, and cross-entropy for class numbers."""
     outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
@@ -64,12 +78,7 @@ def standard_loss(outputs: Tensor, targets: Tensor) -> Tensor:
                 f" {list(outputs.shape[1:])}; if they are classes, make them integers"
             )
         return functional.mse_loss(outputs.reshape(targets.shape), targets.to(outputs.dtype))
-    classes = 2 if same_size else outputs.shape[1]
-    if targets.min() < 0 or targets.max() >= classes:
-        raise TrisaFedError(
-            f"the labels run from {int(targets.min())} to {int(targets.max())}, but the model tells"
-            f" {classes} classes apart; if they are amounts, make them floats"
-        )
+    require_known_classes(targets, classes_in(outputs, targets))
     if same_size:
         logits = outputs.reshape(targets.shape)
         return functional.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype))

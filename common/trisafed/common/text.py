@@ -13,3 +13,10 @@ def byte_count(count: float) -> str:
 
 def metric_list(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{key} {value:.4g}" for key, value in sorted(metrics.items()))
+
+
+def spreadsheet_text(cell: object) -> object:
+    """Names come from other sites, and a spreadsheet must not run them as formulas."""
+    if not isinstance(cell, str) or cell[1:].isdecimal():
+        return cell
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -148,10 +148,7 @@ class Scoring:
 
     def _pin_latest(self, copy: bool) -> _Pinned:
         state, model = self._run.state, self._run.model
-        weights = [
-            array.copy() if copy and not group.role.is_constant else array
-            for group, array in zip(model.layout, model.deployed, strict=True)
-        ]
+        weights = model.copy_of_deployed() if copy else model.deployed
         return self._pin(state.version, state.opened - (state.began or 0), weights)
 
     def _pin(self, round_number: int, seconds: float, weights: Sequence[Array]) -> _Pinned:

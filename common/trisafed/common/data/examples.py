@@ -26,6 +26,10 @@ class Examples(Dataset[tuple[Tensor, Tensor]]):
         self.identities = identities
         self.targets = targets.float() if targets.is_floating_point() else targets.long()
 
+    @property
+    def are_classified_images(self) -> bool:
+        return self.inputs.dim() == 4 and not self.targets.is_floating_point()
+
     def __len__(self) -> int:
         return len(self.targets)
 
@@ -79,10 +83,12 @@ def hold_out(dataset: Dataset[Any], share: float) -> tuple[Dataset[Any], Dataset
     # alternating labels bias the split.
     held = (identities.double() * GOLDEN_RATIO).frac() > 1 - share
     held[:1] = False
-    return _select(dataset, ~held), _select(dataset, held)
+    if not held.any():
+        return dataset, select(dataset, held.nonzero().flatten())
+    return select(dataset, (~held).nonzero().flatten()), select(dataset, held.nonzero().flatten())
 
 
-def _select(dataset: Dataset[Any], mask: Tensor) -> Dataset[Any]:
-    if not isinstance(dataset, Examples):
-        return Subset(dataset, mask.nonzero().flatten().tolist())
-    return dataset if mask.all() else Examples(dataset.inputs[mask], dataset.targets[mask])
+def select(dataset: Dataset[Any], indices: Tensor) -> Dataset[Any]:
+    if isinstance(dataset, Examples):
+        return Examples(dataset.inputs[indices], dataset.targets[indices])
+    return Subset(dataset, indices.tolist())

@@ -1,22 +1,27 @@
 """The forms of `--data`."""
 
-import importlib.util
 import re
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from trisafed.common.data import arrays
 from trisafed.common.data.base import Source, Split
-from trisafed.common.data.examples import as_floats
+from trisafed.common.data.examples import Examples, as_floats, hold_out
 from trisafed.common.data.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, Listing
-from trisafed.common.data.schema import Schema
+from trisafed.common.data.schema import Schema, agree
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.plugins import require_extra
+from trisafed.common.settings import Data
 
-__all__ = ["Source", "input_files", "open_source", "read_inputs"]
+__all__ = ["Source", "input_files", "load_train_and_test", "open_source", "read_inputs"]
 
 SAMPLE = Path(__file__).with_name("sample")
 DOWNLOADABLE = ("fashion-mnist", "mnist", "cifar10")
+_TEST_SHARE = 0.15
 
 
 def open_source(spec: str, *, label: str | None = None, split: Split = "train") -> Source:
@@ -39,6 +44,21 @@ def open_source(spec: str, *, label: str | None = None, split: Split = "train") 
         raise TrisaFedError(f"cannot read {path}: {error}") from error
 
 
+def load_train_and_test(
+    spec: str, label: str | None, settings: Data
+) -> tuple[Dataset[Any], Dataset[Any], Schema | None]:
+    """All of a source in one place. If it has no test part, one is held out."""
+    source = open_source(spec, label=label)
+    summary = source.summary()
+    schema = agree({spec: summary}, settings.classes, settings.task) if summary else None
+    train = source.load(schema)
+    if isinstance(train, Examples) and not isinstance(source, arrays.FactorySource):
+        test = open_source(spec, label=label, split="test").load(schema)
+        if isinstance(test, Examples) and not torch.equal(train.inputs, test.inputs):
+            return train, test, schema
+    return *hold_out(train, _TEST_SHARE), schema
+
+
 def _open_path(path: Path, label: str | None, split: Split) -> Source:
     if path.suffix.lower() == ".npz":
         return arrays.npz_source(path, label, split)
@@ -49,13 +69,13 @@ def _open_path(path: Path, label: str | None, split: Split) -> Source:
     has_tables = bool(Listing(path, TABLE_SUFFIXES).files())
     has_images = path.is_dir() and bool(Listing(path, IMAGE_SUFFIXES).files())
     if label and (has_tables or not has_images):
-        _require_extra("pyarrow", "tables")
+        require_extra("pyarrow", "tables", "reading tables")
         from trisafed.common.data.tables import TableSource
 
         return TableSource(path, label, split)
     if has_tables and not has_images:
         raise TrisaFedError(f"{path}: say which column to predict, with --label COLUMN")
-    _require_extra("PIL", "images")
+    require_extra("PIL", "images", "reading images")
     from trisafed.common.data.images import ImageSource
 
     return ImageSource(path, split)
@@ -73,12 +93,12 @@ def read_inputs(path: str | Path, schema: Schema) -> Tensor:
     """The model's inputs for new rows or images, which need no labels."""
     files = input_files(path, schema)
     if schema.kind == "table":
-        _require_extra("pyarrow", "tables")
+        require_extra("pyarrow", "tables", "reading tables")
         from trisafed.common.data.tables import read_rows
 
         return read_rows(files, schema)
     if schema.kind == "images":
-        _require_extra("PIL", "images")
+        require_extra("PIL", "images", "reading images")
         from trisafed.common.data.images import read_images
 
         return read_images(files, schema)
@@ -86,8 +106,3 @@ def read_inputs(path: str | Path, schema: Schema) -> Tensor:
         return as_floats(arrays.as_inputs(arrays.read_npz(Path(path), arrays.INPUT_NAMES, "test")))
     except arrays.UNREADABLE as error:
         raise TrisaFedError(f"cannot read {path}: {error}") from error
-
-
-def _require_extra(module: str, extra: str) -> None:
-    if importlib.util.find_spec(module) is None:
-        raise TrisaFedError(f'reading {extra} needs an extra: in a clone, pip install ".[{extra}]"')

@@ -51,6 +51,10 @@ class GlobalModel:
         """What is scored and exported."""
         return [self.averages.get(index, array) for index, array in enumerate(self.weights)]
 
+    def copy_of_deployed(self) -> list[Array]:
+        pairs = zip(self.layout, self.deployed, strict=True)
+        return [array if group.role.is_constant else array.copy() for group, array in pairs]
+
     def step(
         self, closed: RoundClosed, updates: Sequence[Update], open_upload: Callable[[str], BinaryIO]
     ) -> set[int]:

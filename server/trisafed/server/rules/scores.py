@@ -12,6 +12,12 @@ from trisafed.server.rules.weighting import mean_metrics
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplex|entropy|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er)")
 
 
+def sign_of(metric: str, goal: str | None) -> int:
+    """1 if more is better."""
+    guess = "min" if _LOWER_IS_BETTER.search(metric.lower()) else "max"
+    return 1 if (goal or guess) == "max" else -1
+
+
 @dataclass(frozen=True)
 class Spread:
     deviation: float
@@ -86,8 +92,7 @@ class Scoreboard:
         return self._evaluation.metric or [*usual, *sorted(score.metrics), "loss"][0]
 
     def _sign(self, metric: str) -> int:
-        guess = "min" if _LOWER_IS_BETTER.search(metric.lower()) else "max"
-        return 1 if (self._evaluation.goal or guess) == "max" else -1
+        return sign_of(metric, self._evaluation.goal)
 
     def is_best(self, score: Score) -> bool:
         metric = self.metric(score)

@@ -1,0 +1,70 @@
+"""Scoring the model as virtual time passes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from trisafed.common.layout import Array
+from trisafed.common.settings import Settings
+from trisafed.server.rules.scores import Score, Scoreboard
+from trisafed.simulator.hub import Hub
+from trisafed.simulator.result import Point
+from trisafed.simulator.scenario import Scenario
+from trisafed.simulator.workers import Submit
+
+
+class Curve:
+    """A score is read when the next one starts, so that training need not wait for it."""
+
+    def __init__(self, hub: Hub, scenario: Scenario, settings: Settings, submit: Submit) -> None:
+        self._hub, self._scenario, self._submit = hub, scenario, submit
+        self._every = settings.evaluation.every
+        self._board = Scoreboard(settings, "server", None, 0)
+        self._open: tuple[Point, list[Array], Callable[[], Mapping[str, float]]] | None = None
+        self._best: tuple[Point, list[Array]] | None = None
+        self._ticks = 1
+        self.points: list[Point] = []
+
+    @property
+    def next_time(self) -> float:
+        return math.inf if self._every else self._ticks * self._scenario.score_every
+
+    def is_due_after(self, round_number: int) -> bool:
+        return self._every is not None and round_number % self._every == 0
+
+    def score(self, point: Point) -> None:
+        self._ticks += 1
+        self._collect()
+        if self.points and self.points[-1].round == point.round:
+            self.points.append(replace(point, metrics=self.points[-1].metrics))
+        else:
+            weights = self._hub.model.copy_of_deployed()
+            self._open = (
+                point,
+                weights,
+                self._submit("score", weights, self._scenario.score_examples),
+            )
+
+    def finish(self, point: Point, deliver_best: bool) -> tuple[Point, list[Array], str]:
+        """The final model with its score on all of the test data, and the metric that counts."""
+        weights = self._hub.model.deployed
+        if deliver_best and self._best:
+            weights = self._best[1]
+        self._collect()
+        final = replace(point, metrics=dict(self._submit("score", weights, None)()))
+        return final, weights, self._board.metric(_as_score(final))
+
+    def _collect(self) -> None:
+        if self._open is None:
+            return
+        (point, weights, metrics), self._open = self._open, None
+        self.points.append(point := replace(point, metrics=dict(metrics())))
+        if self._board.is_best(score := _as_score(point)):
+            self._best = point, weights
+        self._board.record(score)
+        if reason := self._board.reason_to_stop():
+            self._hub.rules.halt(reason, deliver_best=True)
+
+
+def _as_score(point: Point) -> Score:
+    return Score(point.round, point.seconds, "server", 0, point.metrics)

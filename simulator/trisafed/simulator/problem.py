@@ -1,0 +1,79 @@
+"""What is being learnt: a model, its data, its training loop and its score."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from trisafed.client import trainer
+from trisafed.client.task import Task
+from trisafed.common.data.examples import Examples, hold_out, targets_of
+from trisafed.common.data.schema import Schema
+from trisafed.common.data.sources import load_train_and_test
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.layout import Array
+from trisafed.common.models import DemoCnn, build_model
+from trisafed.common.plugins import load_callable
+from trisafed.common.settings import Data
+from trisafed.common.supervised import score, size_of
+from trisafed.simulator.scenario import Scenario
+
+Loop: TypeAlias = Callable[[nn.Module, Dataset[Any], Task], Mapping[str, float] | None]
+Scorer: TypeAlias = Callable[[Any, Dataset[Any]], tuple[int, Mapping[str, float]]]
+
+_VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Problem:
+    module: nn.Module
+    train: Dataset[Any]
+    test: Dataset[Any]
+    loop: Loop = trainer.train
+    evaluate: Scorer = score
+    schema: Schema | None = None
+
+    def targets(self) -> Array | None:
+        """Of the training data, if its examples are (input, target) pairs."""
+        found = targets_of(self.train)
+        if found is None and isinstance(self.train[0], tuple | list):
+            found = [self.train[index][-1] for index in range(size_of(self.train))]
+        return None if found is None else np.asarray(found)
+
+
+@lru_cache(maxsize=1)  # a comparison's runs share their data
+def _load(
+    spec: str, label: str | None, data: Data, score_on: str
+) -> tuple[Dataset[Any], Dataset[Any], Schema | None]:
+    train, test, schema = load_train_and_test(spec, label, data)
+    if score_on == "validation":
+        train, test = hold_out(train, _VALIDATION_SHARE)
+    return train, test, schema
+
+
+def load_problem(scenario: Scenario, data: Data, seed: int) -> Problem:
+    examples, test, schema = _load(scenario.data, scenario.label, data, scenario.score_on)
+    if not size_of(examples) or not size_of(test):
+        raise TrisaFedError(f"{scenario.data} has too few examples to train on and to score on")
+    torch.manual_seed(seed)
+    return Problem(
+        build_model(scenario.model, schema) if scenario.model else _usual_model(examples, schema),
+        examples,
+        test,
+        load_callable(scenario.loop) if scenario.loop else trainer.train,
+        load_callable(scenario.evaluate) if scenario.evaluate else score,
+        schema,
+    )
+
+
+def _usual_model(examples: Dataset[Any], schema: Schema | None) -> nn.Module:
+    if schema and schema.kind != "arrays":
+        return build_model("table" if schema.kind == "table" else "image", schema)
+    if isinstance(examples, Examples) and examples.are_classified_images:
+        return DemoCnn(*examples.inputs.shape[1:], classes=int(examples.targets.max()) + 1)  # type: ignore[misc]
+    raise TrisaFedError("no built-in model fits this data; give one with --model pkg.mod:build")

@@ -1,0 +1,187 @@
+"""A fleet and its data, as a TOML file describes them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from trisafed.common.configuration import flatten, load_settings, read_toml
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.plugins import suggestion
+from trisafed.common.settings import Section, Settings, Share
+
+SHIPPED = Path(__file__).with_name("scenarios")
+
+T = TypeVar("T")
+
+
+def _ordered(ends: tuple[Any, Any]) -> tuple[Any, Any]:
+    if ends[0] > ends[1]:
+        raise ValueError("a range is [lowest, highest]")
+    return ends
+
+
+# [lowest, highest], or one number for both.
+Range = Annotated[
+    tuple[T, T],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value, value)),
+    AfterValidator(_ordered),
+]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Factor = Annotated[float, Field(ge=1)]
+Seconds = Annotated[float, Field(ge=0.01)]
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Partition(Section):
+    kind: Annotated[Literal["iid", "dirichlet", "classes"], _ANY_CASE] = "iid"
+    examples: Range[Annotated[int, Field(gt=0, le=10**8)]] | None = None
+    classes: Range[PositiveInt] = (2, 6)
+    alpha: PositiveFloat = 0.3
+    slow_classes: tuple[NonNegativeInt, ...] = ()
+    slow_share: Share = 0.2
+
+
+class Growth(Section):
+    start: Range[Fraction] = (1, 1)
+    gains: Annotated[tuple[Range[Fraction], ...], Field(min_length=1)] = ((0.02, 0.02),)
+    every: Seconds | Literal["round"] = 5
+
+
+class Drift(Section):
+    classes: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    at: NonNegativeFloat
+    share: Share = 0.05
+    examples: Annotated[int, Field(gt=0, le=10**8)] = 300
+    seconds: NonNegativeFloat = 0
+
+
+class Speed(Section):
+    examples_per_second: PositiveFloat = 1000
+    spread: Factor = 1
+    jitter: Factor = 1
+
+
+class Links(Section):
+    up_mbit: Range[PositiveFloat] = (10, 10)
+    down_mbit: Range[PositiveFloat] = (40, 40)
+    latency: NonNegativeFloat = 0.02
+
+
+class Dropouts(Section):
+    online: Seconds
+    offline: Seconds
+
+
+class Attack(Section):
+    kind: Annotated[Literal["sign", "scale", "labels"], _ANY_CASE]
+    share: Share = 0.2
+    factor: PositiveFloat = 10
+
+
+class Scenario(Section):
+    data: str = "sample"
+    label: str | None = None
+    model: str | None = None
+    loop: str | None = None
+    evaluate: str | None = None
+    devices: Annotated[int, Field(gt=0, le=10**6)] = 60
+    seconds: PositiveFloat | None = None
+    rounds: PositiveInt | None = None
+    target: float | None = None
+    score_every: Seconds = 5
+    score_examples: PositiveInt = 2000
+    score_on: Annotated[Literal["test", "validation"], _ANY_CASE] = "test"
+    partition: Partition = Partition()
+    growth: Growth = Growth()
+    drift: Drift | None = None
+    speed: Speed = Speed()
+    links: Links = Links()
+    dropouts: Dropouts | None = None
+    attack: Attack | None = None
+    settings: dict[str, Any] = Field(default_factory=dict)
+    contenders: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    def changed(self, **values: object) -> "Scenario":
+        """A checked copy. Values of None are left out."""
+        given = {key: value for key, value in values.items() if value is not None}
+        return _validate(self.model_dump() | given, "the scenario")
+
+    def settings_for(
+        self,
+        name: str | None = None,
+        config: Path | None = None,
+        overrides: Mapping[str, object] | None = None,
+    ) -> Settings:
+        """Of a preset or a contender. The scenario's own settings rank just above the preset's."""
+        shared, own = flatten(self.settings), flatten(self.contenders.get(name or "", {}))
+        preset = own.pop("preset", "trisafed") if name in self.contenders else name
+        return load_settings(preset, config, overrides, scenario=shared | own)
+
+
+def load_scenario(source: str | Path = "default") -> Scenario:
+    """A TOML file, or the name of a scenario that ships with the package."""
+    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+    path = Path(source) if Path(source).is_file() else shipped.get(str(source).lower())
+    if path is None:
+        raise TrisaFedError(f"there is no scenario '{source}'; {suggestion(str(source), shipped)}")
+    values = _lower_keys(read_toml(path))
+    base: dict[str, Any] = {}
+    if name := str(values.pop("extends", "")).lower():
+        if name not in shipped:
+            raise TrisaFedError(f"{source}: cannot extend '{name}'; {suggestion(name, shipped)}")
+        base = load_scenario(shipped[name]).model_dump()
+    for table in (base, values):
+        if isinstance(table.get("settings"), dict):
+            table["settings"] = flatten(table["settings"])
+    for key, value in values.items():
+        merges = isinstance(value, dict) and isinstance(base.get(key), dict) and key != "contenders"
+        base[key] = base[key] | value if merges else value
+    scenario = _validate(base, str(source))
+    for contender in (None, *scenario.contenders):
+        scenario.settings_for(contender)  # a misspelt key should show now
+    return scenario
+
+
+def _lower_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key.lower(): _lower_keys(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+    }
+
+
+def _validate(values: Mapping[str, object], source: str) -> Scenario:
+    try:
+        return Scenario.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the better thing to say.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    path = [str(step) for step in first["loc"][:2]]
+    if first["type"] == "extra_forbidden":
+        key = ".".join(path)
+        raise TrisaFedError(f"{source}: unknown key '{key}'; {suggestion(key, _keys())}")
+    key = ".".join(path) if ".".join(path) in _keys() else path[0]
+    if first["type"] == "missing" and len(first["loc"]) <= 2:
+        raise TrisaFedError(f"{source}: {key} is missing")
+    message = first["msg"].removeprefix("Value error, ")
+    raise TrisaFedError(f"{source}: {key} cannot be {first['input']!r}: {message}")
+
+
+def _keys() -> list[str]:
+    keys = ["extends", *Scenario.model_fields]
+    for name, field in Scenario.model_fields.items():
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += [f"{name}.{key}" for key in kind.model_fields]
+    return keys

@@ -1,0 +1,133 @@
+"""Where a simulation's jobs run: in this process, on this machine's cores, or on a Ray cluster."""
+
+import logging
+import os
+import queue
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import loky
+import torch
+
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.plugins import require_extra
+
+
+@dataclass(frozen=True)
+class Machines:
+    workers: int | None = None  # unset: one for each core
+    ray: str | None = None  # a cluster's address
+    device: str = "cpu"
+
+
+class Submit(Protocol):
+    def __call__(self, method: str, *arguments: object) -> Callable[[], Any]:
+        """Start a method of some worker's object. Calling what it returns waits for the answer."""
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums depend on how many threads share them, and results must not."""
+    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
+    torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.deterministic = deterministic
+
+
+class _Worker:
+    def __init__(self, make: Callable[[], object]) -> None:
+        self._make, self._made = make, None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        with one_thread():
+            # Made here, so that its errors reach the caller like any other.
+            self._made = self._made or self._make()  # type: ignore[assignment]
+            return getattr(self._made, method)(*arguments)
+
+
+_own: _Worker  # in a process of the local pool
+
+
+def _start(make: Callable[[], object]) -> None:
+    global _own
+    _own = _Worker(make)
+
+
+def _call(method: str, *arguments: object) -> Any:
+    return _own.call(method, *arguments)
+
+
+@contextmanager
+def workers(make: Callable[[], object], machines: Machines, most: int) -> Iterator[Submit]:
+    """Each worker has an object from `make`. More than `most` would have nothing to do."""
+    if machines.ray:
+        yield from _on_ray(make, machines, most)
+    elif (count := min(machines.workers or loky.cpu_count(), most)) == 1:
+        yield partial(partial, _Worker(make).call)
+    else:
+        pool = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(make,))
+        try:
+            yield lambda method, *arguments: pool.submit(_call, method, *arguments).result
+        finally:
+            pool.shutdown(kill_workers=True)
+
+
+def _on_ray(make: Callable[[], object], machines: Machines, most: int) -> Iterator[Submit]:
+    require_extra("ray", "ray", "running on a Ray cluster")
+    import ray
+
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    _send_own_code_along()
+    try:
+        ray.init(machines.ray, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise TrisaFedError(f"cannot reach a Ray cluster at {machines.ray}: {error}") from error
+    try:
+        resource = "CPU" if machines.device == "cpu" else "GPU"
+        if not (room := int(ray.cluster_resources().get(resource, 0))):
+            raise TrisaFedError(f"the Ray cluster at {machines.ray} has no {resource}")
+        kind: Any = ray.remote(_Worker)
+        kind = kind.options(
+            num_cpus=1, num_gpus=int(resource == "GPU"), scheduling_strategy="SPREAD"
+        )
+        shared = ray.put(make)
+        idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for _ in range(count := min(machines.workers or room, room, most)):
+            idle.put(kind.remote(shared))
+
+        def call(method: str, *arguments: object) -> Any:
+            actor = idle.get()
+            try:
+                return ray.get(actor.call.remote(method, *arguments))
+            except ray.exceptions.RayTaskError as error:
+                raise error.cause from error
+            finally:
+                idle.put(actor)
+
+        callers = ThreadPoolExecutor(count, "ray")
+        try:
+            yield lambda method, *arguments: callers.submit(call, method, *arguments).result
+        finally:
+            callers.shutdown(wait=False, cancel_futures=True)
+    finally:
+        ray.shutdown()
+
+
+def _send_own_code_along() -> None:
+    """Other machines lack the modules of the current folder, and should not get its data."""
+    from ray import cloudpickle
+
+    for name, module in list(sys.modules.items()):
+        folder = Path.cwd() / name
+        if getattr(module, "__file__", None) in (f"{folder}.py", str(folder / "__init__.py")):
+            cloudpickle.register_pickle_by_value(module)
