@@ -4,13 +4,14 @@ import json
 import logging
 import os
 from contextlib import closing
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from trisafed.cli import process, simulating, steering
+from trisafed.cli import observing, process, simulating, steering
 from trisafed.cli.options import (
     DATA,
     STATE,
@@ -25,6 +26,17 @@ from trisafed.cli.options import (
     settings_from,
 )
 from trisafed.common.errors import TrisaFedError
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Log = Annotated[
+    LogFormat,
+    Option(envvar="TRISAFED_OBSERVE__LOG", case_sensitive=False, help="The log's format."),
+]
 
 app = typer.Typer(
     help="Asynchronous federated learning for PyTorch.",
@@ -104,8 +116,10 @@ def client(
     insecure: Annotated[bool, Option("--insecure", help="No TLS and no invite.")] = False,
     server: Annotated[str | None, Option(metavar="HOST:PORT", help="With --insecure.")] = None,
     name: Annotated[str | None, Option(help="With --insecure.")] = None,
+    log: Log = LogFormat.TEXT,
 ) -> None:
     """Train on this device's data until the run is over."""
+    process.log_as(log)
     target = server if insecure else invite
     if not target or (invite and server) or (insecure and not name):
         raise TrisaFedError("give --invite FILE, or else --insecure --server HOST:PORT --name NAME")
@@ -269,14 +283,17 @@ def demo_device(
         int, Option(metavar="N", min=1, max=100, help="How many devices share the data.")
     ],
     state: DeviceState = None,
+    log: Log = LogFormat.TEXT,
 ) -> None:
     """Train on one device's share of the sample, for a server with --model cnn."""
+    process.log_as(log)
     process.exit_cleanly_on_sigterm()
     from trisafed.cli.demo.device import run_lone_device
 
     run_lone_device(invite, devices, state)
 
 
+app.add_typer(observing.app)
 app.add_typer(steering.app)
 app.add_typer(simulating.app)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from trisafed.common.errors import TrisaFedError
+from trisafed.server.observing.logs import JsonFormatter, log_as_json
 
 
 def log_to(handler: logging.Handler) -> None:
@@ -17,12 +18,21 @@ def log_to(handler: logging.Handler) -> None:
     log.setLevel(logging.INFO)
 
 
+def log_as(form: str) -> None:
+    if form == "json":
+        log_as_json()
+
+
 @contextmanager
 def without_tracebacks() -> Iterator[None]:
     """A mistake of the user's, or trouble with a file, ends the process with one message."""
     try:
         yield
     except (TrisaFedError, OSError, sqlite3.DatabaseError) as error:
+        log = logging.getLogger("trisafed")
+        if any(isinstance(handler.formatter, JsonFormatter) for handler in log.handlers):
+            log.error("%s", error)
+            sys.exit(1)
         sys.exit(f"error: {error}")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trisafed.common.text import byte_count, metric_list
+from trisafed.server.observing.record import describe_privacy
 
 _COLUMNS = ("name", "state", "examples", "sre", "updates", "discarded", "last_round", "error")
 
@@ -17,12 +18,15 @@ def render_status(status: Mapping[str, Any]) -> str:
         state = "stopped; start the server on this folder to resume"
     facts = [
         ("run", state),
+        *(("" if number else "cause", cause) for number, cause in enumerate(status["causes"])),
         ("round", f"{status['round']}, after {status['seconds']:.0f} s"),
         (
             "traffic",
             f"{byte_count(status['bytes_up'])} up, {byte_count(status['bytes_down'])} down",
         ),
     ]
+    if status["epsilon"] is not None:
+        facts.append(("privacy", describe_privacy(status["epsilon"], status["epsilon_budget"])))
     for title, score in {**status["scores"], "best": status["best"]}.items():
         if score:
             name = "best" if title == "best" else f"score on {title}"

@@ -45,9 +45,7 @@ class Bulletin:
         live: dict[str, Any] = {"awaiting": awaiting}
         if coordinator:
             self._take_over(coordinator)
-            state = coordinator.run.state
-            senders = {task.client for task, _ in state.buffer}
-            live |= {"began": state.began, "opened": state.opened, "senders": len(senders)}
+            live["began"] = coordinator.run.state.began
         if live == self._published and not (coordinator and coordinator.activity.changed):
             return
         with self._database.transaction(durable=False):

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from trisafed.common.settings import Settings
@@ -13,6 +14,8 @@ from trisafed.server.apart import BuiltApart, can_build_apart
 from trisafed.server.heap import share_one_heap
 from trisafed.server.host import Host
 from trisafed.server.network.listener import Listener
+from trisafed.server.observing.logs import log_as_json
+from trisafed.server.observing.observers import Observers
 from trisafed.server.origin import Origin
 from trisafed.server.storage.folder import Folder
 from trisafed.server.worker import Worker
@@ -30,12 +33,16 @@ def serve(
     model: "nn.Module | None" = None,
     evaluate: "Evaluate | None" = None,
     on_ready: Callable[[str], object] | None = None,
+    on_dashboard: Callable[[str], object] | None = None,
 ) -> None:
     """Serve until the run is over, or until SIGINT or SIGTERM.
 
     `model` stands in for `server.model`, and `evaluate` for `evaluation.data`. `on_ready` gets the
-    address once calls are being answered.
+    address once calls are being answered. Before that, `on_dashboard` gets the dashboard's URL,
+    which otherwise goes to the log.
     """
+    if settings.observe.log == "json":
+        log_as_json()
     share_one_heap()
     folder = Folder(settings.server.state)
     folder.claim()
@@ -48,7 +55,13 @@ def serve(
 
             origin = Blueprint(settings, model, evaluate)
         del model  # the run has its own copy
-        asyncio.run(_serve(settings, folder, origin, on_ready))
+        with Observers(folder.path, settings.observe) as observers:
+
+            def observe() -> None:
+                if url := observers.start():
+                    (on_dashboard or partial(log.info, "dashboard: %s"))(url)
+
+            asyncio.run(_serve(settings, folder, origin, observe, on_ready))
     finally:
         folder.release()
 
@@ -57,11 +70,13 @@ async def _serve(
     settings: Settings,
     folder: Folder,
     origin: Origin,
+    observe: Callable[[], None],
     on_ready: Callable[[str], object] | None,
 ) -> None:
     worker = Worker()
     host = Host(settings, folder, origin, worker.wake)
     listener = Listener(settings)
+    observe()
     interrupted = asyncio.Event()
 
     def interrupt() -> None:

@@ -1,36 +1,45 @@
 """The run in words, for the log."""
 
+from dataclasses import asdict
+
 from trisafed.common.layout import Layout, Role, TensorSpec
 from trisafed.common.text import byte_count, metric_list
+from trisafed.server.observing.logs import Told
+from trisafed.server.observing.record import describe_privacy, summarize
 from trisafed.server.rules.facts import RoundClosed
 from trisafed.server.rules.scores import Score
 
 _NAMES_SHOWN = 6
 
 
-def describe_round(closed: RoundClosed) -> str:
+def describe_round(closed: RoundClosed, budget: float | None = None) -> str:
     shares = closed.shares
+    row = summarize(vars(closed) | {"shares": list(map(vars, shares))})
     names = [
         share.client
-        + (f" ({share.staleness} late)" if share.staleness else "")
+        + (f" ({share.staleness} stale)" if share.staleness else "")
         + (" (not counted)" if not share.weight else " (shrunk)" if share.shrink else "")
         for share in shares[:_NAMES_SHOWN]
     ]
     if len(shares) > _NAMES_SHOWN:
         names.append(f"{len(shares) - _NAMES_SHOWN} more")
-    full = sum(share.deep for share in shares)
-    scopes = {0: "shallow layers", len(shares): "all layers"}
     parts = [
-        f"round {closed.round}: {', '.join(names)}",
-        scopes.get(full, f"all layers from {full} of {len(shares)}"),
-        f"damped to {step:.0%}" if (step := closed.damping * closed.coverage) < 1 else "",
+        f"round {closed.round}: {', '.join(names) or closed.cause}",
+        row["scope"],
+        f"damped to {row['step']:.0%}" if shares and row["step"] < 1 else "",
+        "" if closed.epsilon is None else describe_privacy(closed.epsilon, budget),
         f"training {metric_list(closed.metrics)}" if closed.metrics else "",
         f"{byte_count(closed.bytes_up)} up, {byte_count(closed.bytes_down)} down so far",
     ]
-    return " | ".join(filter(None, parts))
+    fields = {"event": "round", **row, "epsilon_budget": budget}
+    return Told(" | ".join(filter(None, parts)), fields)
 
 
 def describe_score(score: Score) -> str:
+    return Told(_score_in_words(score), {"event": "score", **asdict(score)})
+
+
+def _score_in_words(score: Score) -> str:
     if score.source == "server":
         return f"score of round {score.round}: {metric_list(score.metrics)}"
     spreads = ", ".join(

@@ -1,7 +1,6 @@
 """The demo's progress, read from the run's own record."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,8 @@ from rich.text import Text
 
 from trisafed.cli.demo.fleet import Device
 from trisafed.common.text import byte_count
+from trisafed.server.observing.record import describe_privacy, describe_scope, read
 from trisafed.server.status import read_status
-from trisafed.server.storage.database import Database
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 60
@@ -29,19 +28,19 @@ class Progress:
 
     def refresh(self) -> None:
         self.status = read_status(self._state)
-        with closing(Database(self._state)) as database:
-            new = database.rounds(after=len(self.rounds))
-            self.scores += database.scores(
-                "server", self.scores[-1]["round"] if self.scores else -1
-            )
+        with read(self._state) as record:
+            new = record.rounds(after=len(self.rounds))
+            self.scores += record.scores("server", self.scores[-1]["round"] if self.scores else -1)
         self.rounds += new
         self._activated |= {task["client"]: task for record in new for task in record["activated"]}
 
     def headline(self) -> str:
         status = self.status
         accuracy = f"{status['metrics']['accuracy']:.1%}" if status["metrics"] else "-"
+        spent = status["epsilon"]
+        privacy = "" if spent is None else f"  {describe_privacy(spent, status['epsilon_budget'])}"
         return (
-            f"{status['seconds']:.0f} s  round {status['round']}  accuracy {accuracy}"
+            f"{status['seconds']:.0f} s  round {status['round']}  accuracy {accuracy}{privacy}"
             f"  {byte_count(status['bytes_up'])} up  {byte_count(status['bytes_down'])} down"
         )
 
@@ -103,5 +102,4 @@ def _why(task: Mapping[str, Any]) -> str:
 
 
 def _scope(record: Mapping[str, Any]) -> str:
-    full, count = sum(share["deep"] for share in record["shares"]), len(record["shares"])
-    return {0: "shallow", count: "all layers"}.get(full, f"{full} full, {count - full} shallow")
+    return describe_scope(record["shares"]) or str(record["cause"])

@@ -21,13 +21,13 @@ _GRACE_SECONDS = 5
 
 
 class Processes:
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
+    def __init__(self, logs: Path, log_format: str = "text") -> None:
+        self._logs, self._log_format = logs, log_format
         self._children: list[BaseProcess] = []
 
     def start(self, name: str, job: Callable[[], None]) -> BaseProcess:
         child: BaseProcess = _CONTEXT.Process(  # type: ignore[attr-defined]
-            target=_run, args=(job, self._logs / f"{name}.log"), name=name
+            target=_run, args=(job, self._logs / f"{name}.log", self._log_format), name=name
         )
         child.start()
         self._children.append(child)
@@ -51,11 +51,12 @@ class Processes:
             child.join()
 
 
-def _run(job: Callable[[], None], log: Path) -> None:
+def _run(job: Callable[[], None], log: Path, log_format: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     process.log_to(logging.FileHandler(log, encoding="utf-8"))
+    process.log_as(log_format)
     torch.set_num_threads(1)  # the processes already outnumber the cores
     with process.without_tracebacks():
         job()

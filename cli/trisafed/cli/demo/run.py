@@ -1,6 +1,7 @@
 """Starts the server and the devices, shows their progress, and sums up."""
 
 import multiprocessing
+import shlex
 import tempfile
 import time
 from contextlib import closing
@@ -49,12 +50,20 @@ def run_demo(
     _, channels, height, width = train.inputs.shape
     model = DemoCnn(channels, height, width, int(max(train.targets.max(), test.targets.max())) + 1)
     console.print(f"Training on {len(train):,} images spread over {clients} client processes.")
-    with closing(Processes(folder)) as processes:
+    with closing(Processes(folder, settings.observe.log)) as processes:
         listening, tell = multiprocessing.Pipe(duplex=False)
         evaluate = partial(score, dataset=test)
-        server = processes.start("server", partial(serve, settings, model, evaluate, tell.send))
-        while not listening.poll(0.05):
-            processes.require_healthy()
+        job = partial(serve, settings, model, evaluate, on_ready=tell.send, on_dashboard=tell.send)
+        server = processes.start("server", job)
+
+        def news() -> object:
+            while not listening.poll(0.05):
+                processes.require_healthy()
+            return listening.recv()
+
+        if settings.observe.dashboard:
+            console.print(f"Dashboard: {news()}", soft_wrap=True)
+        news()  # it is listening
         with closing(Access(folder)) as access:
             for device in devices:
                 access.invite(device.name, folder / f"{device.name}.invite")
@@ -122,6 +131,7 @@ def _sum_up(progress: Progress, folder: Path, console: Console) -> dict[str, Any
         f"Clients sent {byte_count(status['bytes_up'])} and received"
         f" {byte_count(status['bytes_down'])}.",
         f"Model: {model}",
+        f"Look back at the run with: trisafed dashboard {shlex.quote(str(folder))}",
         sep="\n",
         soft_wrap=True,
     )
