@@ -19,5 +19,6 @@ COPY --from=build /opt/trisafed /opt/trisafed
 ENV PATH="/opt/trisafed/bin:$PATH"
 USER 10001
 WORKDIR /home/trisafed
+EXPOSE 50051 8050
 ENTRYPOINT ["trisafed"]
 CMD ["--help"]

@@ -12,7 +12,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -rfEs $(ARGS)
 
 # Stubs refuse a protobuf runtime older than their generator, so an old one makes them.
 stubs: .venv-stubs/installed

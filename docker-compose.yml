@@ -1,8 +1,9 @@
 # A server and four clients that train on the Fashion-MNIST sample, over TLS.
 #
-#   docker compose up                        start, or resume
-#   docker compose up -d --scale client=8    more clients, up to DEVICES
-#   docker compose down --volumes            delete the run
+#   docker compose up                               start, or resume
+#   docker compose logs server | grep dashboard:    the dashboard's URL, with its token
+#   docker compose up -d --scale client=8           more clients, up to DEVICES
+#   docker compose down --volumes                   delete the run
 #
 # docs/deployment.md has the rest.
 name: trisafed
@@ -21,6 +22,9 @@ services:
     command: >-
       server --model cnn --eval-data sample --rounds ${ROUNDS:-1000} --keep-serving
       --listen 0.0.0.0:50051 --advertise server:50051 --state /state
+      --set observe.dashboard=0.0.0.0:8050
+    ports:
+      - 127.0.0.1:8050:8050 # the dashboard has no TLS, so it stays on this machine
     volumes:
       - state:/state
     healthcheck:

@@ -21,6 +21,7 @@ import torch
 import yaml
 
 from tests.harness import ROOT, wait_for
+from tests.watching import get
 from trisafed.cli.demo.fleet import plan_fleet
 from trisafed.cli.main import main
 from trisafed.common.data.sources import open_source
@@ -46,6 +47,7 @@ class Loopback:
         return None
 
     def resolve(self, word):
+        word = re.sub(r"=0\.0\.0\.0:\d+$", "=127.0.0.1:0", word)
         return re.sub(r"^(0\.0\.0\.0|server):\d+$", self._address, word)
 
 
@@ -202,6 +204,9 @@ def test_up_scale_kill_and_resume(compose):
     plain = ("trisafed", "health", "--insecure", "--server", invite.address)
     assert "no healthy server" in compose.execute("client-1", *plain).error()
 
+    url = compose.containers["server-1"].wait_for_log(r"dashboard: (\S+)")[1]
+    assert "device-4" in compose.call("server-1", lambda: get(url, "api/run")).result()
+
     compose.up(client=5)
     first_shares = shares()
     assert len({checksum for _, checksum in first_shares.values()}) == 5
@@ -235,6 +240,12 @@ def test_the_shares_of_the_sample_are_disjoint():
     shares = [device.indices for device in plan_fleet(targets, 16)]
     assert torch.cat(shares).sort().values.tolist() == list(range(len(targets)))
     assert targets[torch.cat(shares[:4])].unique().tolist() == list(range(10))
+
+
+def test_only_the_dashboard_is_published_and_only_on_loopback():
+    (port,) = (port for service in SERVICES.values() for port in service.get("ports", ()))
+    assert port == "127.0.0.1:8050:8050"
+    assert "observe.dashboard=0.0.0.0:8050" in SERVICES["server"]["command"]
 
 
 def test_the_image_is_not_root_and_owns_each_volume():

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.harness import wait_for
+from tests.watching import get
 from trisafed.common.data.sources import open_source
 from trisafed.common.models import DemoCnn
 from trisafed.common.presets import PRESETS
@@ -16,6 +17,7 @@ from trisafed.common.supervised import score
 
 def test_the_demo_learns_and_exports_the_model_that_it_reports(lab):
     demo = lab.run("demo", "--clients", 4, "--rounds", 12, "--json")
+    assert "<title>TrisaFed" in get(demo.wait_for_log(r"Dashboard: (\S+)")[1])
     demo.result()
     summary, model = json.loads(demo.out), DemoCnn()
     model.load_state_dict(load_file(summary["model"]), strict=True)

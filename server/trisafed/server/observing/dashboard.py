@@ -17,13 +17,15 @@ _RECENT_ROUNDS = 100
 _SHARES_SHOWN = 6
 _ROLLBACKS_SHOWN = 100
 
+Column = Literal[
+    "name", "state", "examples", "sre", "weight", "staleness", "share", "updates", "error"
+]
+
 
 class Query(BaseModel):
     recent: bool = False
     search: str = Field("", max_length=64)
-    sort: Literal[
-        "name", "state", "examples", "sre", "weight", "staleness", "share", "updates", "error"
-    ] = "name"
+    sort: Column | None = None
     page: int = Field(0, ge=0)
     last: int | None = Field(None, ge=1, lt=2**62)  # the newest round to show, if not the latest
     span: int = Field(30, ge=1, le=300)  # the timeline's rounds
@@ -92,14 +94,17 @@ def _clients(record: Record, history: History, query: Query) -> Json:
             )
     # The shorter name first, so that device-2 comes before device-10.
     rows.sort(key=lambda row: (row["name"].rstrip("0123456789"), len(row["name"]), row["name"]))
-    if query.sort == "state":
-        rows.sort(key=lambda row: STATES.index(row["state"]))
-    elif query.sort != "name":
-        rows.sort(key=lambda row: (row[query.sort] is not None, row[query.sort]), reverse=True)
+    # Of a large fleet, the first page shows those in trouble and at work.
+    sort = query.sort or ("state" if len(rows) > _CLIENTS_A_PAGE else "name")
+    if sort == "state":
+        rows.sort(key=lambda row: (STATES.index(row["state"]), -(row["last_round"] or 0)))
+    elif sort != "name":
+        rows.sort(key=lambda row: (row[sort] is not None, row[sort]), reverse=True)
     first = min(query.page, max(0, len(rows) - 1) // _CLIENTS_A_PAGE) * _CLIENTS_A_PAGE
     return {
         "page": first // _CLIENTS_A_PAGE,
         "first": first,
+        "sort": sort,
         "count": len(rows),
         "rows": rows[first : first + _CLIENTS_A_PAGE],
     }

@@ -34,7 +34,7 @@ def trend(curve: Curve, metric: str, sign: int) -> Trend | None:
     points, latest = curve.means(f"metric:{metric}"), curve.latest(f"metric:{metric}")
     if len(points) < 4:
         return None
-    width = max(2, len(points) // 5)
+    width = max(2, min(10, len(points) // 3), len(points) // 5)  # a short curve needs more of it
     values = [value for _, value in points]
     before, after = fmean(values[-2 * width : -width]), fmean(values[-width:])
     # A steady climb is no noise, so the steps are measured from their own middle.
@@ -120,7 +120,7 @@ def _suspicions(
     shares = [share for closed in recent for share in closed["shares"]]
     lately = f"the last {len(recent)} rounds"
     if history.rollbacks and recent and history.rollbacks[-1]["round"] >= recent[-1]["round"]:
-        yield "Round {round} rolled the model back to round {to}.".format(**history.rollbacks[-1])
+        yield "Round {round:,} went back to round {to:,}.".format(**history.rollbacks[-1])
     odd = Counter(share["client"] for share in shares if share["shrink"] or not share["weight"])
     if odd:
         names = listed([name for name, _ in odd.most_common()])

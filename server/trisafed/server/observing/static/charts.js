@@ -45,26 +45,30 @@ function describe({ curves, summary }) {
   return wanted.filter((chart) => chart.lines.length);
 }
 
-function markRollbacks(plot, axis) {
+function markRollbacks(plot, axis, isLabelled) {
   const { ctx, bbox } = plot;
   ctx.save();
   ctx.strokeStyle = ctx.fillStyle = colour("bad");
   ctx.lineWidth = devicePixelRatio;
   ctx.setLineDash([4 * devicePixelRatio, 3 * devicePixelRatio]);
-  Object.assign(ctx, { font: `${11 * devicePixelRatio}px sans-serif`, textAlign: "right", textBaseline: "top" });
-  for (const rollback of rollbacks) {
+  Object.assign(ctx, { font: `${11 * devicePixelRatio}px sans-serif`, textAlign: "right", textBaseline: "bottom" });
+  let free = isLabelled ? Infinity : -Infinity; // labels end here, so that none covers another
+  for (const rollback of rollbacks.toReversed()) {
     const x = plot.valToPos(rollback[axis], "x", true);
     if (x < bbox.left || x > bbox.left + bbox.width) continue;
     ctx.beginPath();
     ctx.moveTo(x, bbox.top);
     ctx.lineTo(x, bbox.top + bbox.height);
     ctx.stroke();
-    ctx.fillText(`back to round ${count(rollback.to)} `, x, bbox.top);
+    if (x > free) continue;
+    const text = `back to round ${count(rollback.to)} `;
+    ctx.fillText(text, x, bbox.top + bbox.height - 2);
+    free = x - ctx.measureText(text).width;
   }
   ctx.restore();
 }
 
-function create({ title, lines, format, height, floor, top }, axis) {
+function create({ parent, title, lines, format, height, floor, top }, axis) {
   const where = html("span", { class: "muted" });
   const holder = html("div");
   const card = html("div", { class: "card" }, html("div", { class: "bar" }, html("h3", {}, title), where), holder);
@@ -89,7 +93,7 @@ function create({ title, lines, format, height, floor, top }, axis) {
   }
   const options = {
     width: 300, height, series, bands,
-    padding: [10, 16, 0, 0],
+    padding: [10, 24, 0, 0],
     scales: {
       x: { time: false },
       y: floor == null ? {} : { range: (_, low, high) => [floor, 1.05 * (top ?? (high || 1))] },
@@ -100,7 +104,7 @@ function create({ title, lines, format, height, floor, top }, axis) {
     ],
     cursor: { y: false, points: { show: false }, drag: { x: false } },
     hooks: {
-      draw: [(plot) => markRollbacks(plot, axis)],
+      draw: [(plot) => markRollbacks(plot, axis, parent === "metrics")],
       setCursor: [({ cursor, data }) => {
         where.textContent = cursor.idx == null ? "" : `${axis === "round" ? "round" : "at"} ${along(data[0][cursor.idx])}`;
       }],

@@ -41,7 +41,7 @@ export const number = orDash((value) => {
 export const bytes = orDash((value) => {
   const units = ["B", "kB", "MB", "GB", "TB", "PB"];
   const power = Math.min(5, Math.floor(Math.log10(Math.max(1, value) / 0.9995) / 3));
-  return `${+(value / 1000 ** power).toPrecision(3)} ${units[power]}`;
+  return `${+(value / 1000 ** power).toPrecision(3)}\u00a0${units[power]}`;
 });
 
 export const duration = orDash((value) => {

@@ -7,9 +7,9 @@ import { drawTimeline } from "./timeline.js";
 
 const POLL_MS = 1000;
 const ROUNDS_A_PAGE = 10;
-const SOURCES = { server: "on the server's test data", clients: "on clients' held-out data", training: "in training" };
+const SOURCES = { server: "test", clients: "held-out", training: "training" };
 const headers = { Authorization: `Bearer ${new URLSearchParams(location.search).get("token")}` };
-const query = { recent: false, search: "", sort: "name", page: 0, span: 30, last: null };
+const query = { recent: false, search: "", sort: null, page: 0, span: 30, last: null };
 let view, timer;
 let asked = 0;
 
@@ -25,11 +25,11 @@ function tiles(run) {
   const sent = run.bytes_up + run.bytes_down;
   return [
     run.metric
-      ? tile(`${metric} ${SOURCES[source]}`, format(value), typeof best === "number" ? `best ${format(best)}, in round ${count(run.best.round)}` : "")
+      ? tile(`${SOURCES[source]} ${metric}`, format(value), typeof best === "number" ? `best ${format(best)}, in round ${count(run.best.round)}` : "the latest")
       : tile("score", "–", "none yet"),
     tile("rounds", count(run.round) + (run.rounds ? ` of ${count(run.rounds)}` : ""), `${count(run.updates)} updates in ${duration(run.seconds)}`),
     run.running
-      ? tile("clients connected", `${count(connected)} of ${count(connected + gone)}`, states || "none has joined")
+      ? tile("clients connected", count(connected) + (gone ? ` of ${count(connected + gone)}` : ""), states || "none has joined")
       : tile("clients", count(gone), "the server is not running"),
     tile("traffic", bytes(sent), run.fedavg_bytes ? `${percent(sent / run.fedavg_bytes)} of plain FedAvg's ${bytes(run.fedavg_bytes)}` : "up and down"),
     ...(run.epsilon != null || run.budget
@@ -51,7 +51,7 @@ function draw() {
   show("tiles", ...tiles(summary));
   drawCharts(view, byId("axis").value);
   drawTimeline(view.timeline);
-  drawClients(clients, query);
+  drawClients(clients, query.search);
   drawRounds(rounds);
   const shown = clients.first + clients.rows.length;
   show("client-range", clients.count ? `${count(clients.first + 1)}–${count(shown)} of ${count(clients.count)}` : "");

@@ -18,7 +18,7 @@ function table(columns, rows, sorted) {
   return html("table", {}, html("thead", {}, html("tr", {}, ...heads)), html("tbody", {}, ...lines));
 }
 
-export function drawClients({ rows }, { sort, search }) {
+export function drawClients({ rows, sort }, search) {
   const largest = Math.max(...rows.map((row) => row.share)) || 1;
   const columns = [
     ["Client", null, (c) => c.name, "name"],

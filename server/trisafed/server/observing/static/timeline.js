@@ -11,7 +11,7 @@ export function drawTimeline({ start, end, closes, lanes }) {
     show("timeline", empty("Each client gets a lane here once training begins."));
     return;
   }
-  const [width, bottom] = [byId("timeline").clientWidth, TOP + lanes.length * LANE];
+  const [width, bottom] = [Math.max(240, byId("timeline").clientWidth), TOP + lanes.length * LANE];
   const left = 16 + 7 * Math.min(NAME_LENGTH, Math.max(...lanes.map((lane) => lane.name.length)));
   const x = (time) => left + ((time - start) / (end - start)) * (width - left - 4);
   const label = (at, y, text) => svg("text", { x: at, y, "text-anchor": at > width - 45 ? "end" : "middle" }, text);

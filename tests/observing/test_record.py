@@ -1,0 +1,169 @@
+"""What the dashboard, the tables, the metrics and the curves make of a known record."""
+
+import csv
+import io
+import math
+import random
+import shutil
+import sys
+from contextlib import closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.harness import ROOT
+from tests.watching import dashboard_of, get, share, view, write_run
+from trisafed.cli.status import render_status
+from trisafed.server.narration import describe_round
+from trisafed.server.observing.dashboard import Dashboard, Query
+from trisafed.server.observing.prometheus import Metrics
+from trisafed.server.observing.tables import write_csv
+from trisafed.server.rules.facts import RoundClosed
+from trisafed.server.status import read_status
+from trisafed.server.storage.database import Database
+
+ABC = [{"name": name} for name in "abc"]
+
+
+def table(state, updates=False):
+    write_csv(state, out := io.StringIO(), updates)
+    return list(csv.DictReader(io.StringIO(out.getvalue())))
+
+
+def samples(text):
+    families = text_string_to_metric_families(text)
+    return {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
+
+
+def rollback(to):
+    return {"shares": [], "cause": f"rollback to round {to}"}
+
+
+def test_scope_bytes_and_shares(tmp_path):
+    rounds = [
+        {"shares": [share("a", 0.75), share("b", 0.25, deep=False)]},
+        {"shares": [share("b", deep=False, groups=[1], staleness=3)], "damping": 0.5},
+        {"shares": [share("a", deep=False)], "coverage": 0.5},
+    ]
+    seen = Dashboard(write_run(tmp_path, rounds, ABC)).view(Query())
+    assert [(row["scope"], row["carried"], row["layers"]) for row in seen["rounds"]] == [
+        ("shallow layers", 0.1, []),
+        ("shallow and some deep layers", 0.25, ["b"]),
+        ("all layers from 1 of 2", 0.55, []),
+    ]
+    series = seen["curves"]["training"]["series"]
+    assert series["bytes"]["mean"] == [400, 800, 1200]
+    assert series["fedavg_bytes"]["mean"] == [16_000, 24_000, 32_000]
+    figures = [(row["weight"], row["staleness"], row["share"]) for row in seen["clients"]["rows"]]
+    assert figures == [(1, 0, 0.625), (1, 3, 0.375), (None, None, 0)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "shares"),
+    [([], [0.5, 0, 0.5]), ([rollback(2)], [0.5, 0.5, 0]), ([rollback(3)], [1, 0, 0])],
+)
+def test_rounds_that_were_undone_are_no_part_of_the_model(tmp_path, ending, shares):
+    a, b, c = ({"shares": [share(name)]} for name in "abc")
+    seen = Dashboard(write_run(tmp_path, [a, b, rollback(1), c, *ending], ABC)).view(Query())
+    assert [row["share"] for row in seen["clients"]["rows"]] == shares
+    assert seen["rollbacks"][0] == {"round": 3, "seconds": 3, "to": 1}
+    assert table(tmp_path)[2]["cause"] == "rollback to round 1"
+
+
+@pytest.mark.parametrize(
+    ("metric", "curve", "words"),
+    [
+        ("accuracy", lambda n: n / 200, "accuracy has gone from about"),
+        ("accuracy", lambda n: min(n, 20) / 40, "may have converged"),
+        ("accuracy", lambda n: n / 200 if n < 99 else 0.1, "may be too high"),
+        ("rmse", lambda n: 1 - n / 200, "rmse has gone from about"),
+        ("rmse", lambda n: n / 200, "may be too high"),
+    ],
+)
+def test_the_verdict_tells_a_trend_from_noise(tmp_path, metric, curve, words):
+    noise = random.Random(1)
+    rounds = [{"score": {metric: curve(n) + noise.gauss(0, 0.01)}} for n in range(100)]
+    verdict = Dashboard(write_run(tmp_path, rounds)).view(Query())["verdict"]
+    assert words in (verdict["reasons"] or [verdict["detail"]])[0]
+
+
+def test_the_verdict_names_the_client_behind_a_flat_curve(tmp_path):
+    shares = [share("a", 0.1), share("b", 0.9, shrink={"deep": 0.01})]
+    state = write_run(tmp_path, [{"shares": shares, "score": {"loss": 2}}] * 10, ABC)
+    assert Dashboard(state).view(Query())["verdict"]["reasons"] == [
+        "In the last 10 rounds, updates from b were shrunk or not counted.",
+        "b alone had 90% of the weight in the last 10 rounds.",
+    ]
+
+
+def test_privacy_spent_stands_beside_its_budget(tmp_path):
+    state = write_run(tmp_path, [{"epsilon": 0.5}, {"epsilon": 1.25}], privacy={"epsilon": 8})
+    assert "ε 1.25 of 8 spent" in render_status(read_status(state))
+    summary, found = (
+        Dashboard(state).view(Query())["summary"],
+        samples(Metrics(state).render().decode()),
+    )
+    assert (summary["epsilon"], summary["budget"]) == (1.25, 8)
+    assert (found["trisafed_epsilon",], found["trisafed_epsilon_budget",]) == (1.25, 8)
+    assert [(row["epsilon"], row["epsilon_budget"]) for row in table(state)][-1] == ("1.25", "8")
+    closed = RoundClosed(3, 0, 0, "rollback to round 1", (), 1, 1, {}, (), epsilon=1.25)
+    assert describe_round(closed, 8).startswith("round 3: rollback to round 1 | ε 1.25 of 8 spent")
+
+
+def test_no_cell_is_a_formula(tmp_path):
+    fields = {"cause": "=1+1", "shares": [share("@a")], "metrics": {"x;=cmd": -1}}
+    state = write_run(tmp_path, [{}, fields | {"score": {"+f1": 0.5}}])
+    first, second = table(state)
+    assert (first["server_+f1"], second["server_+f1"]) == ("", "0.5")
+    assert (second["cause"], second["training_x;'=cmd"]) == ("'=1+1", "-1")
+    assert [row["client"] for row in table(state, updates=True)] == ["a", "'@a"]
+
+
+def test_metrics_that_clients_keep_inventing_make_a_bounded_number_of_series(tmp_path):
+    state = write_run(tmp_path, [{"metrics": {f"m{n}": 1 for n in range(200)}}])
+    found = samples(Metrics(state).render().decode())
+    assert sum(name == "trisafed_metric" for name, *_ in found) == 32
+    assert len(Dashboard(state).view(Query())["curves"]["training"]["series"]) == 64
+
+
+def test_a_diverged_score_is_valid_json(lab):
+    url = dashboard_of(lab, write_run(lab.folder / "run", [{"score": {"loss": math.nan}}] * 5))
+    assert view(url)["curves"]["server"]["series"]["metric:loss"]["mean"] == [None] * 5
+
+
+def test_format_1_opens_whole_and_is_not_written_to(lab):
+    state = shutil.copytree(ROOT / "tests/fixtures/format-1", lab.folder / "state")
+
+    def contents():
+        return {p: (p.stat().st_mtime_ns, p.is_file() and p.read_bytes()) for p in state.rglob("*")}
+
+    before, url = (state.stat().st_mtime_ns, contents()), dashboard_of(lab, state)
+    seen = view(url)
+    assert seen["curves"]["clients"]["series"]["metric:loss"]["mean"] == pytest.approx(
+        [0.50033, 0.07697, 0.32176], abs=1e-5
+    )
+    assert [(row["name"], row["share"]) for row in seen["clients"]["rows"]] == [
+        ("a", 0.5),
+        ("b", 0.5),
+    ]
+    assert seen["timeline"]["lanes"][1]["spans"] == [
+        [0.0381, 0.14, "training"],
+        [0.1505, 0.2159, "training"],
+        [0.356, 0.4589, "training"],
+    ]
+    assert samples(get(url, "metrics"))["trisafed_bytes_total", "down"] == 3878
+    assert [row["bytes_up"] for row in table(state)] == ["342", "688", "1038"]
+    assert len(table(state, updates=True)) == 6
+    assert lab.run("tensorboard", state, "logs").wait() == 0
+    assert read_status(state)["round"] == 3
+    assert (state.stat().st_mtime_ns, contents()) == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs SQLite's unix-none")
+def test_a_copy_with_a_log_but_no_index_is_read_with_its_log(tmp_path):
+    state, copy = write_run(tmp_path / "run", [{}]), tmp_path / "copy"
+    with closing(Database(state)) as database:
+        database.set("ended", {"reason": "only in the log", "deliver_best": False})
+        shutil.copytree(state, copy, ignore=shutil.ignore_patterns("*-shm"))
+    assert read_status(copy)["ended"] == "only in the log"
+    assert sorted(path.name for path in copy.iterdir()) == ["run.db", "run.db-wal"]
