@@ -91,8 +91,8 @@ def _folder(who, path):
 
 
 def _run_db(database):
-    # Without the tables `rounds` and `scores`, which are the history.
-    query = "SELECT sum(pgsize) FROM dbstat WHERE name IN ('meta', 'journal')"
+    # Without the tables `rounds`, `scores` and `activity`, which are the history.
+    query = "SELECT sum(pgsize) FROM dbstat WHERE name IN ('meta', 'journal', 'clients')"
     return {"run.db without history kB": database._sql.execute(query).fetchone()[0] / 1e3}
 
 

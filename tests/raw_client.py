@@ -31,7 +31,8 @@ class RawClient:
         self._outbox.put(pb.ClientMessage(**message))
 
     def receive(self):
-        return pb.ServerMessage.FromString(next(self._stream))
+        messages = map(pb.ServerMessage.FromString, self._stream)
+        return next(message for message in messages if not message.HasField("probe"))
 
     def task(self):
         message = self.receive()

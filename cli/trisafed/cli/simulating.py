@@ -32,7 +32,8 @@ ScenarioName = Annotated[
     Option(
         "--scenario",
         metavar="FILE.toml",
-        help="Or default, drift, hospitals, phones, slow-classes, paper, paper-mnist, paper-cifar10.",
+        help="Or a name: default, drift, hospitals, phones, private, slow-classes, paper,"
+        " paper-mnist or paper-cifar10.",
     ),
 ]
 Data = Annotated[str | None, Option(help=f"In place of the scenario's: {DATA}")]
@@ -106,9 +107,7 @@ def simulate(
             json.dumps(result.summary(scenario.target) | {"curve": [p.row() for p in result.curve]})
         )
         return
-    print(
-        f"{metric_list(final.metrics)} after {final.round} rounds and {final.seconds:.0f} virtual seconds."
-    )
+    print(f"{metric_list(final.metrics)} after {final.round} rounds and {final.seconds:.0f} s.")
     print(f"Devices sent {byte_count(final.bytes_up)} and received {byte_count(final.bytes_down)}.")
     if reached := result.reached(scenario.target):
         traffic = byte_count(reached.bytes_up + reached.bytes_down)

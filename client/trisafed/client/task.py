@@ -120,7 +120,7 @@ def _log_prior(counts: Mapping[str, int], outputs: int) -> Tensor:
     if len(counts) < 2:
         return torch.zeros(outputs)  # with all others lowered there would be nothing to learn
     # The log of every class's share would teach the model that all are equally common. A missing
-    # class goes half way down to a count of one: any lower, and classes that no site holds together
-    # are slow to be told apart.
-    lowered = -math.log(sum(counts.values()) / len(counts)) / 2
+    # class goes most of the way down to a count of one: any lower, and classes that no site holds
+    # together are slow to be told apart.
+    lowered = -0.75 * math.log(sum(counts.values()) / len(counts))
     return torch.tensor([0.0 if number in counts else lowered for number in numbers[:outputs]])

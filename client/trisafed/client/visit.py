@@ -51,7 +51,7 @@ class Visit:
     def join(self) -> str:
         """Returns the name that the server knows this client by."""
         welcome = self._take(timeout=None).welcome
-        self._sre_form = welcome.sre_form
+        self._sre_form, self._is_private = welcome.sre_form, welcome.private
         self._binding = Binding(self._model, layout_from_proto(welcome.groups))
         self._replica = Replica(self._binding)
         self._encoder = Encoder(self._binding, self._replica)
@@ -94,6 +94,8 @@ class Visit:
                 self._refresh_report()
 
     def _report(self, trained_on: Census | None) -> pb.Report:
+        if self._is_private:
+            return pb.Report()
         started = time.monotonic()
         census = self._take_census()
         self._census_rest = max(_CENSUS_SECONDS, _CENSUS_REST * (time.monotonic() - started))
@@ -141,7 +143,8 @@ class Visit:
         metrics: dict[str, float],
     ) -> bool:
         trained_on = census if census.examples else Census(examples)
-        header = self._encoder.begin(task, census, examples, metrics)
+        told = (Census(), 1, {}) if self._is_private else (census, examples, metrics)
+        header = self._encoder.begin(task, *told)
         header.report.CopyFrom(self._report(trained_on))
 
         def attempt() -> bytes:
@@ -171,7 +174,7 @@ class Visit:
     def _score(self, round_number: int) -> None:
         """Load the exact model that was fetched, and score it if this client does so."""
         self._replica.load()
-        if self._evaluate is None:
+        if self._evaluate is None or self._is_private:
             return
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()

@@ -69,6 +69,15 @@ def flatten(sections: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
+def nest(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
+
+
 @cache
 def _keys() -> frozenset[str]:
     return frozenset(flatten(Settings().model_dump()))

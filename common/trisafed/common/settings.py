@@ -53,6 +53,7 @@ class Server(Section):
     key: Path | None = None
     authority: Path | None = None
     keep_serving: bool = False
+    keep_versions: NonNegativeInt = 6
 
     @model_validator(mode="after")
     def _certificate_has_key(self) -> Self:
@@ -85,16 +86,17 @@ class Schedule(Section):
 
 
 class Selection(Section):
-    name: str = "sre_waiting"
+    name: str = "novelty"
     sre: Literal["symmetric", "paper"] = "symmetric"
     share: Share = 0.5
     seed: NonNegativeInt = 0
 
 
 class Layers(Section):
-    phase: PositiveInt = 3
+    phase: PositiveInt = 2
     full: PositiveInt = 1
-    warmup: NonNegativeInt = 100
+    choose: Literal["change", "rounds"] = "change"
+    warmup: NonNegativeInt = 20
     min_deep: NonNegativeInt = 2**16
     shallow_share: Share = 0.25
     shallow_head: bool = True
@@ -116,15 +118,31 @@ class Weighting(Section):
     alpha: Share = 0.7357588823428847  # 2/e
     information: Literal["entropy", "labels", "none"] = "entropy"
     entropy_floor: PositiveFloat = 0.5
+    balance: bool = True
     average: Literal["changes", "parameters"] = "changes"
     damping: Literal["unusual", "always", "none"] = "unusual"
     guard: bool = True
 
 
+class Aggregation(Section):
+    name: Literal["mean", "median", "trimmed_mean", "multi_krum"] = "mean"
+    hostile: Annotated[float, Field(gt=0, lt=0.5)] = 0.3
+
+
+class Privacy(Section):
+    epsilon: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    delta: Annotated[float, Field(gt=0, le=0.1)] = 1e-5
+    clients: Count | None = None
+    clip: PositiveFloat = 1
+    rounds: Count = 50
+    noise: Annotated[float, Field(ge=0.01)] | None = None
+
+
 class Optimizer(Section):
-    name: str = "fedavg"
+    name: str = "whitened"
     lr: PositiveFloat | None = None
     momentum: Decay = 0
+    max_gain: Annotated[float, Field(ge=1, le=100)] = 32
     beta1: Decay = 0.9
     beta2: Decay | None = None
     tau: PositiveFloat = 1e-3
@@ -179,6 +197,27 @@ class Observe(Section):
     log: Literal["text", "json"] = "text"
 
 
+# With any other value, one client's data would reach the model by a way that has no noise on it.
+_PRIVATE: dict[str, dict[str, object]] = {
+    "schedule": {"synchronous": False, "concurrency": None, "buffer": None, "quorum": 1},
+    "selection": {"name": "random"},
+    "layers": {"phase": 1},
+    "weighting": {
+        "name": "product",
+        "examples": False,
+        "freshness": "none",
+        "information": "none",
+        "balance": False,
+        "average": "changes",
+        "damping": "none",
+        "guard": False,
+    },
+    "aggregation": {"name": "mean"},
+    "optimizer": {"pace_stale": False},
+    "averaging": {"catch_up": False},
+}
+
+
 class Settings(Section):
     server: Server = Server()
     stop: Stop = Stop()
@@ -186,6 +225,8 @@ class Settings(Section):
     selection: Selection = Selection()
     layers: Layers = Layers()
     weighting: Weighting = Weighting()
+    aggregation: Aggregation = Aggregation()
+    privacy: Privacy = Privacy()
     optimizer: Optimizer = Optimizer()
     averaging: Averaging = Averaging()
     wire: Wire = Wire()
@@ -200,3 +241,38 @@ class Settings(Section):
         if self.wire.upload == "topk" and self.weighting.average == "parameters":
             raise ValueError("wire.upload=topk needs weighting.average=changes")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _private_defaults(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and _set_in(given.get("privacy")).get("epsilon")):
+            return given
+        return given | {name: _PRIVATE[name] | _set_in(given.get(name)) for name in _PRIVATE}
+
+    @model_validator(mode="after")
+    def _guarantee_holds(self) -> Self:
+        if not self.privacy.epsilon:
+            if self.privacy != Privacy():
+                raise ValueError("the privacy settings do nothing without privacy.epsilon")
+            return self
+        conflicts = [
+            f"{name}.{key}={str(found).lower()} (needs {str(needed).lower()})"
+            for name, values in _PRIVATE.items()
+            for key, needed in values.items()
+            if (found := getattr(getattr(self, name), key)) != needed
+        ]
+        if conflicts:
+            raise ValueError(
+                f"these settings would void the privacy guarantee: {', '.join(conflicts)}."
+                " Leave them out, and use the default preset"
+            )
+        if not (self.privacy.clients and self.schedule.round_seconds):
+            raise ValueError(
+                "a private run needs privacy.clients, about how many clients answer in a round,"
+                " and schedule.round_seconds, about how long they take"
+            )
+        return self
+
+
+def _set_in(section: Any) -> dict[str, Any]:
+    return section.model_dump(exclude_unset=True) if isinstance(section, Section) else section or {}

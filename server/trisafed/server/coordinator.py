@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from trisafed.common.errors import Refused
+from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
 from trisafed.server.activity import Activity
@@ -20,15 +20,18 @@ from trisafed.server.rules.claims import Report
 from trisafed.server.rules.facts import (
     Ended,
     Fact,
+    Paused,
     Restarted,
     RoundClosed,
     Task,
     TaskDropped,
     Update,
 )
-from trisafed.server.rules.federation import Federation
+from trisafed.server.rules.privacy import federation_for
 from trisafed.server.scoring import Scoring
+from trisafed.server.steering import Verb
 from trisafed.server.storage.run import Run
+from trisafed.server.storage.versions import kept_versions
 
 if TYPE_CHECKING:
     from trisafed.server.evaluator import Evaluator
@@ -47,7 +50,8 @@ class Coordinator:
         self, run: Run, settings: Settings, evaluator: "Evaluator | None", wake: Callable[[], None]
     ) -> None:
         self.run, self._settings = run, settings
-        self.rules = Federation(settings, run.state, run.model.layout)
+        run.keep_versions = settings.server.keep_versions
+        self.rules = federation_for(settings, run.state, run.model.layout)
         self._publisher = Publisher(run.model, settings.wire.download, run.state.version)
         self.scoring = Scoring(run, self._publisher, settings, evaluator, wake)
         self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
@@ -80,7 +84,7 @@ class Coordinator:
             self.activity.refresh(peer.name)
             return
         self._peers[peer.name] = peer
-        if peer.evaluates:
+        if self._scores(peer):
             self._scorers.add(peer)
         self.rules.arrive(peer.name, peer.session, report, self.now())
         self.activity.arrive(peer.name)
@@ -126,11 +130,41 @@ class Coordinator:
         try:
             if not isinstance(expected := self.expect(update), Task):
                 return expected
-            self._commit([replace(update, at=self.now())])
+            self._commit([replace(self.rules.as_stored(update), at=self.now())])
         finally:
             self.run.remove_unless_counted(update)
         self.rules.report(update.client, report)
         return self.run.state.version + 1
+
+    def steer(self, verb: Verb, round_number: int | None) -> str:
+        """Carry out the operator's order, and say what became of it."""
+        state = self.run.state
+        if state.ended:
+            raise TrisaFedError(f"the run is over: {state.ended.reason}")
+        if verb == "rollback":
+            return self._roll_back(round_number)
+        if verb == "stop":
+            self.rules.halt("stopped by its operator", deliver_best=False)
+            self.advance()
+        elif (state.paused_at is not None) != (verb == "pause"):
+            self._commit([Paused(verb == "pause", self.now())])
+        done = {"pause": "paused", "resume": "resumed", "stop": "stopped"}[verb]
+        log.info("%s after round %d", done, state.version)
+        return f"The run is {done} after round {state.version}."
+
+    def _roll_back(self, round_number: int | None) -> str:
+        run = self.run
+        run.snapshot(thinning=False)  # so that a roll-back can be undone
+        kept = kept_versions(run.folder.models)
+        if round_number is None or round_number not in kept:
+            listing = f"rounds {', '.join(map(str, kept))} are kept" if kept else "none is kept yet"
+            if round_number is None:
+                return f"{listing.capitalize()}. The run is at round {run.state.version}."
+            raise TrisaFedError(f"round {round_number} is not kept; {listing}")
+        run.kept_state(round_number)  # a damaged file must show before the journal relies on it
+        self._commit(self.rules.roll_back(round_number, self.now()))
+        run.snapshot()
+        return f"Round {run.state.version} is the model of round {round_number} again."
 
     def advance(self) -> float:
         """Do all that is due. Returns the seconds until more may be."""
@@ -177,13 +211,16 @@ class Coordinator:
                 self._send_task(fact)
             case RoundClosed():
                 self._publisher.publish(fact.round, changed)
-                log.info(describe_round(fact))
+                log.info(describe_round(fact, self._settings.privacy.epsilon))
             case Ended():
                 log.info("the run is over: %s", fact.reason)
                 self.scoring.finish(fact.deliver_best, fact.at)
                 self._leave_by = fact.at + self._settings.evaluation.wait_seconds
                 for peer in self._peers.values():
                     self._send_finish(peer)
+
+    def _scores(self, peer: Peer) -> bool:
+        return peer.evaluates and not self._settings.privacy.epsilon  # a score has no noise on it
 
     def _send_task(self, task: Task) -> None:
         message = task_to_proto(task, self.run.model.layout, self._settings)
@@ -193,5 +230,6 @@ class Coordinator:
     def _send_finish(self, peer: Peer) -> None:
         final, ended = self.scoring.final, self.run.state.ended
         assert final and ended
-        self.scoring.expect_final_score(peer)
+        if self._scores(peer):
+            self.scoring.expect_final_score(peer)
         peer.send(pb.ServerMessage(finish=pb.Finish(round=final.round, reason=ended.reason)))

@@ -28,7 +28,7 @@ def export(state: Path | str, out: Path | str, which: Which = "final") -> int:
     target, folder = out.resolve(), state.resolve()
     if target.is_relative_to(folder) and (target.parent, target.suffix) != (folder, ".safetensors"):
         raise TrisaFedError(f"{out} could overwrite the run itself; choose a file outside {state}")
-    with closing(Database(state)) as database:
+    with closing(Database(state, read_only=True)) as database:
         return _export(Folder(state), database, out, which)
 
 

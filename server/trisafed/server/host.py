@@ -6,8 +6,8 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 
-from trisafed.common.data.schema import Schema, SiteSummary
-from trisafed.common.errors import Busy, TrisaFedError
+from trisafed.common.data.schema import Schema, SiteSummary, agree
+from trisafed.common.errors import Busy, Refused, TrisaFedError
 from trisafed.common.layout import TensorSpec, first_difference, specs_of
 from trisafed.common.plugins import choose
 from trisafed.common.proto import federation_pb2 as pb
@@ -20,16 +20,23 @@ from trisafed.server.learning.optimizers import OPTIMIZERS
 from trisafed.server.narration import describe_layout
 from trisafed.server.origin import Origin, require_same_model
 from trisafed.server.rules.agreement import Agreement
+from trisafed.server.rules.privacy import check_budget
 from trisafed.server.rules.selectors import SELECTORS
 from trisafed.server.rules.weighting import WEIGHERS
+from trisafed.server.steering import Orders, Verb
 from trisafed.server.storage.database import Database
 from trisafed.server.storage.folder import Folder
-from trisafed.server.storage.run import Run, require_same_settings, stored_layout
+from trisafed.server.storage.run import Run, stored_layout
+from trisafed.server.storage.stored_settings import settings_to_go_on_with, store_settings
 
 log = logging.getLogger("trisafed")
 
 DISK_ERRORS = (OSError, sqlite3.OperationalError)
 _LONGEST_SLEEP = 0.5
+_PRIVATE_SCHEMA = (
+    "a private run cannot take its classes and columns from the sites' data; give the server a few"
+    " public examples with --eval-data"
+)
 
 
 def _require_known_parts(settings: Settings) -> None:
@@ -37,6 +44,7 @@ def _require_known_parts(settings: Settings) -> None:
     choose("selection.name", settings.selection.name, SELECTORS)
     choose("weighting.name", settings.weighting.name, WEIGHERS)
     choose("optimizer.name", settings.optimizer.name, OPTIMIZERS)
+    check_budget(settings.privacy)
 
 
 class Host:
@@ -45,7 +53,7 @@ class Host:
     def __init__(
         self, settings: Settings, folder: Folder, origin: Origin, wake: Callable[[], None]
     ) -> None:
-        self._settings, self._folder = settings, folder
+        self._folder = folder
         self._origin, self._wake = origin, wake
         self.coordinator: Coordinator | None = None
         self._database = database = Database(folder.path, create=True)
@@ -53,10 +61,13 @@ class Host:
         self._agreement: Agreement | None = None
         self._stopping = False
         self._disk_error = ""
-        require_same_settings(database, settings)
+        self._settings = settings = settings_to_go_on_with(database, settings)
+        self._orders = Orders(folder)
         _require_known_parts(settings)
         if schema := database.get("schema"):
             origin.schema = Schema.model_validate(schema)
+        elif settings.privacy.epsilon:
+            self._fix_schema_alone()
         else:
             self._agreement = Agreement(settings, origin.summary())
         layout = stored_layout(database)
@@ -69,7 +80,9 @@ class Host:
         database.migrate()  # only now, so that a refused start leaves an old folder as it was
         with database.transaction():
             database.set("run", self._run_id)
-            database.set("settings", settings.model_dump(mode="json"))
+            store_settings(database, settings)
+            if origin.schema:
+                database.set("schema", origin.schema.model_dump(mode="json"))
         if layout:
             self._resume()
         elif offered:
@@ -90,12 +103,15 @@ class Host:
             name=name,
             groups=layout_to_proto(layout),
             sre_form=self._settings.selection.sre,
+            private=bool(self._settings.privacy.epsilon),
         )
 
     def describe(self, name: str, summary: SiteSummary) -> Schema:
         if self._agreement:
             self._agreement.add(name, summary, time.monotonic())
             self._settle_schema()
+        elif self._origin.schema is None:
+            raise Refused(_PRIVATE_SCHEMA)
         if self._origin.schema is None:
             raise Busy(f"the server is waiting for {self._awaiting()}")
         return self._origin.schema
@@ -107,6 +123,7 @@ class Host:
         self._require_sound_disk()
         coordinator, wait = self.coordinator, _LONGEST_SLEEP
         try:
+            self._orders.obey(self._steer)
             if coordinator:
                 wait = min(wait, coordinator.advance())
             self._bulletin.update(coordinator, self._awaiting)
@@ -121,6 +138,18 @@ class Host:
             self._close()
             return None
         return wait
+
+    def _steer(self, verb: Verb, round_number: int | None) -> str:
+        if self.coordinator is None:
+            raise TrisaFedError(f"the run has not begun: it is waiting for {self._awaiting()}")
+        return self.coordinator.steer(verb, round_number)
+
+    def _fix_schema_alone(self) -> None:
+        if summary := self._origin.summary():
+            data = self._settings.data
+            self._origin.schema = agree({"the evaluation data": summary}, data.classes, data.task)
+        elif self._origin.awaits_schema:
+            raise TrisaFedError(_PRIVATE_SCHEMA)
 
     def _require_sound_disk(self) -> None:
         if self._database.is_in_doubt:

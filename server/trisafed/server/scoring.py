@@ -82,7 +82,7 @@ class Scoring:
             self._survey[1].waiting.discard(name)
 
     def expect_final_score(self, peer: Peer) -> None:
-        if self._survey and peer.evaluates:
+        if self._survey:
             self._survey[1].waiting.add(peer.name)
 
     def finish(self, deliver_best: bool, now: float) -> None:

@@ -40,9 +40,9 @@ def table(results: Results, target: float | None) -> str:
         ]
         if target is not None:
             points = [run.reached(target) for run in runs]
-            row.append(spread([p and p.seconds for p in points], ".0f"))
-            row.append(spread([p and p.round for p in points], ".0f"))
-            row.append(spread([p and p.megabytes for p in points], ".1f"))
+            row.append(spread([p.seconds if p else None for p in points], ".0f"))
+            row.append(spread([p.round if p else None for p in points], ".0f"))
+            row.append(spread([p.megabytes if p else None for p in points], ".1f"))
         rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
@@ -59,5 +59,8 @@ def write_csv(results: Results, target: float | None, folder: Path) -> None:
     for path, rows in ((folder / "summary.csv", summary), (folder / "curves.csv", curves)):
         columns = list(dict.fromkeys(column for row in rows for column in row))
         with path.open("w", newline="", encoding="utf-8") as file:
-            lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+            lines: list[Sequence[object]] = [
+                columns,
+                *([row.get(column) for column in columns] for row in rows),
+            ]
             csv.writer(file).writerows(map(spreadsheet_text, line) for line in lines)

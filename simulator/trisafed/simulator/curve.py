@@ -1,7 +1,8 @@
 """Scoring the model as virtual time passes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 
 from trisafed.common.layout import Array
@@ -20,7 +21,7 @@ class Curve:
         self._hub, self._scenario, self._submit = hub, scenario, submit
         self._every = settings.evaluation.every
         self._board = Scoreboard(settings, "server", None, 0)
-        self._open: tuple[Point, list[Array], Callable[[], Mapping[str, float]]] | None = None
+        self._open: tuple[Point, list[Array], Future[Mapping[str, float]]] | None = None
         self._best: tuple[Point, list[Array]] | None = None
         self._ticks = 1
         self.points: list[Point] = []
@@ -51,14 +52,14 @@ class Curve:
         if deliver_best and self._best:
             weights = self._best[1]
         self._collect()
-        final = replace(point, metrics=dict(self._submit("score", weights, None)()))
+        final = replace(point, metrics=dict(self._submit("score", weights, None).result()))
         return final, weights, self._board.metric(_as_score(final))
 
     def _collect(self) -> None:
         if self._open is None:
             return
         (point, weights, metrics), self._open = self._open, None
-        self.points.append(point := replace(point, metrics=dict(metrics())))
+        self.points.append(point := replace(point, metrics=dict(metrics.result())))
         if self._board.is_best(score := _as_score(point)):
             self._best = point, weights
         self._board.record(score)

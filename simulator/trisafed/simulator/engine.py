@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -84,6 +85,7 @@ class Engine:
             curve=self.curve.points,
             updates=[member.updates if member else 0 for member in members],
             discarded=sum(member.discarded for member in members if member),
+            epsilon=self._rules.epsilon(),
         )
         return result, weights
 
@@ -216,8 +218,8 @@ class Engine:
         session = device.session
         self._after(seconds, lambda: event() if device.session == session else None)
 
-    def _send(self, device: _Device, census: Census, answer: Callable[[], Upload]) -> None:
-        upload = answer()
+    def _send(self, device: _Device, census: Census, answer: Future[Upload]) -> None:
+        upload = answer.result()
         seconds = self._fleet.upload_seconds(device.number, sum(map(len, upload.chunks)))
         self._unless_off(device, seconds, partial(self._deliver, device, census, upload))
 

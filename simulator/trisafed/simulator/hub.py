@@ -13,14 +13,14 @@ from trisafed.server.learning.uploads import Inspection
 from trisafed.server.messages import update_from_proto
 from trisafed.server.network.downloads import Publisher
 from trisafed.server.rules.facts import Fact, RoundClosed
-from trisafed.server.rules.federation import Federation
+from trisafed.server.rules.privacy import federation_for
 from trisafed.server.rules.state import State
 
 
 class Hub:
     def __init__(self, layout: Layout, weights: list[Array], settings: Settings) -> None:
         self.state = State()
-        self.rules = Federation(settings, self.state, layout)
+        self.rules = federation_for(settings, self.state, layout)
         self.model = GlobalModel(layout, weights, settings)
         self.publisher = Publisher(self.model, settings.wire.download, 0)
         frozen = (i for i, group in enumerate(layout) if group.role is Role.FROZEN)
@@ -40,7 +40,7 @@ class Hub:
         )
         self.rules.check(update)
         self._uploads[update.file] = data
-        self.rules.apply(update)
+        self.rules.apply(self.rules.as_stored(update))
 
     def apply(self, fact: Fact) -> None:
         if isinstance(fact, RoundClosed):

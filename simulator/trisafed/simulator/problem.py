@@ -46,7 +46,7 @@ class Problem:
         return None if found is None else np.asarray(found)
 
 
-@lru_cache(maxsize=1)  # a comparison's runs share their data
+@lru_cache(maxsize=4)  # a comparison's runs share their data
 def _load(
     spec: str, label: str | None, data: Data, score_on: str
 ) -> tuple[Dataset[Any], Dataset[Any], Schema | None]:

@@ -56,7 +56,7 @@ class Partition(Section):
 class Growth(Section):
     start: Range[Fraction] = (1, 1)
     gains: Annotated[tuple[Range[Fraction], ...], Field(min_length=1)] = ((0.02, 0.02),)
-    every: Seconds | Literal["round"] = 5
+    every: Seconds | Literal["round"] = 5.0
 
 
 class Drift(Section):

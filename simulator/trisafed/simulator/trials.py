@@ -5,7 +5,9 @@ import inspect
 import json
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -63,7 +65,15 @@ def run_trials(trials: Sequence[Trial], folder: Path, machines: Machines) -> Ite
             path: submit("run", trial, problem, machines.device)
             for (path, trial), problem in zip(missing.items(), problems, strict=True)
         }
+        for path, answer in answers.items():
+            answer.add_done_callback(partial(_keep, path))
         for path in paths:
             if path in answers:
-                write_private(path, _RESULT.dump_json(answers.pop(path)()).decode())
-            yield _RESULT.validate_json(path.read_bytes())
+                yield answers[path].result()
+            else:
+                yield _RESULT.validate_json(path.read_bytes())
+
+
+def _keep(path: Path, answer: Future[Result]) -> None:
+    if not answer.cancelled() and not answer.exception():
+        write_private(path, _RESULT.dump_json(answer.result()).decode())

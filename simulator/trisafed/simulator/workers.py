@@ -5,7 +5,7 @@ import os
 import queue
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -27,8 +27,21 @@ class Machines:
 
 
 class Submit(Protocol):
-    def __call__(self, method: str, *arguments: object) -> Callable[[], Any]:
-        """Start a method of some worker's object. Calling what it returns waits for the answer."""
+    def __call__(self, method: str, *arguments: object) -> Future[Any]:
+        """Start a method of some worker's object."""
+
+
+class _Deferred(Future[Any]):
+    """Runs in the thread that asks for its result, and never if none does."""
+
+    def __init__(self, job: Callable[..., Any], *arguments: object) -> None:
+        super().__init__()
+        self._job = partial(job, *arguments)
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self.done():
+            self.set_result(self._job())
+        return super().result()
 
 
 @contextmanager
@@ -73,11 +86,11 @@ def workers(make: Callable[[], object], machines: Machines, most: int) -> Iterat
     if machines.ray:
         yield from _on_ray(make, machines, most)
     elif (count := min(machines.workers or loky.cpu_count(), most)) == 1:
-        yield partial(partial, _Worker(make).call)
+        yield partial(_Deferred, _Worker(make).call)
     else:
         pool = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(make,))
         try:
-            yield lambda method, *arguments: pool.submit(_call, method, *arguments).result
+            yield partial(pool.submit, _call)
         finally:
             pool.shutdown(kill_workers=True)
 
@@ -116,7 +129,7 @@ def _on_ray(make: Callable[[], object], machines: Machines, most: int) -> Iterat
 
         callers = ThreadPoolExecutor(count, "ray")
         try:
-            yield lambda method, *arguments: callers.submit(call, method, *arguments).result
+            yield lambda method, *arguments: callers.submit(call, method, *arguments)
         finally:
             callers.shutdown(wait=False, cancel_futures=True)
     finally:

@@ -364,6 +364,7 @@ class Welcome(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     SRE_FORM_FIELD_NUMBER: builtins.int
+    PRIVATE_FIELD_NUMBER: builtins.int
     run: builtins.str
     """Names the run. It outlives restarts of the server."""
     name: builtins.str
@@ -376,6 +377,10 @@ class Welcome(google.protobuf.message.Message):
     Send it to two digits, for the same reason as UpdateChunk.Header.entropy.
     Without labels it is |n_now - n_then| / max(n_now, n_then), of the example counts.
     """
+    private: builtins.bool
+    """The run is differentially private, and the server drops what would tell of a client's data.
+    So send empty Reports, no Score, and updates with 1 example and no entropy, labels or metrics.
+    """
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
     def __init__(
@@ -385,8 +390,9 @@ class Welcome(google.protobuf.message.Message):
         name: builtins.str = ...,
         groups: collections.abc.Iterable[global___Group] | None = ...,
         sre_form: builtins.str = ...,
+        private: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["groups", b"groups", "name", b"name", "run", b"run", "sre_form", b"sre_form"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "name", b"name", "private", b"private", "run", b"run", "sre_form", b"sre_form"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -594,7 +600,9 @@ global___Finish = Finish
 
 @typing.final
 class Probe(google.protobuf.message.Message):
-    """Sent when another process claims this client's name. Answer within 5 seconds to keep it."""
+    """"Are you there?" Sent to a client that keeps a round waiting, so that a frozen one shows as such,
+    and when another process claims this client's name. Answer within 5 seconds to keep the name.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

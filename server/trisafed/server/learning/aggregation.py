@@ -1,4 +1,4 @@
-"""Folding a round's updates together, one piece at a time. Each role has its own rule."""
+"""The weighted mean of one piece, where the weights sum to 1. Each role has its own rule."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,8 +10,9 @@ from trisafed.server.learning.uploads import StoredPart
 
 
 class Term(NamedTuple):
-    """What one update brings to one group. Over a group's terms, the weights sum to 1."""
+    """What one update brings to one group."""
 
+    task: int
     part: StoredPart
     weight: float
     shrink: float

@@ -1,21 +1,21 @@
-"""Spreading a large group's pieces over the cores. numpy lets go of the GIL while it works."""
+"""Spreading the work on a large group over the cores. numpy lets go of the GIL while it works."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from trisafed.common.layout import Group
 
+Part = TypeVar("Part")
 T = TypeVar("T")
 
 _THREADS = min(os.cpu_count() or 1, 4)  # by then, memory is the limit
-_FEWEST_PIECES = 4
+_FEWEST_VALUES = 2**20
 
 
-def map_pieces(group: Group, work: Callable[[slice], T]) -> list[T]:
-    pieces = list(group.pieces())
-    if len(pieces) < _FEWEST_PIECES:
-        return list(map(work, pieces))
-    with ThreadPoolExecutor(_THREADS, "pieces") as pool:
-        return list(pool.map(work, pieces))
+def spread(work: Callable[[Part], T], parts: Iterable[Part], group: Group) -> list[T]:
+    if group.size < _FEWEST_VALUES:
+        return list(map(work, parts))
+    with ThreadPoolExecutor(_THREADS, "arithmetic") as pool:
+        return list(pool.map(work, parts))

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.settings import Settings
-from trisafed.server.learning.aggregation import Term, maximum, mean_gradient, mean_value
-from trisafed.server.learning.cores import map_pieces
+from trisafed.server.learning.folding import Folding
 from trisafed.server.learning.optimizers import Paced, build_optimizer, framework_of
-from trisafed.server.learning.uploads import section_of, stored_parts
 from trisafed.server.rules.facts import RoundClosed, Update
 
 # Between these cosines, the average goes from its whole memory to next to none.
@@ -32,18 +30,18 @@ class GlobalModel:
             for index, group in enumerate(layout)
             if self._decay and group.role in (Role.TRAINED, Role.STATISTIC)
         }
-        self._optimizer_settings = settings.optimizer
-        self.stored_optimizer: Any = None
+        self._settings = settings
+        self._stored_optimizer: Any = None
         self.framework = framework_of(settings.optimizer)
 
     @cached_property
     def optimizer(self) -> Paced:
         """Built on first use, so that exporting a finished run needs none of the user's code."""
-        inner = build_optimizer(self._optimizer_settings, self.layout, self.weights)
+        inner = build_optimizer(self._settings.optimizer, self.layout, self.weights)
         optimizer = Paced(inner, self.layout)
-        if self.stored_optimizer:
-            optimizer.restore(self.stored_optimizer)
-            self.stored_optimizer = None
+        if self._stored_optimizer:
+            optimizer.restore(self._stored_optimizer)
+            self._stored_optimizer = None
         return optimizer
 
     @property
@@ -59,46 +57,28 @@ class GlobalModel:
         self, closed: RoundClosed, updates: Sequence[Update], open_upload: Callable[[str], BinaryIO]
     ) -> set[int]:
         """Take a round in. Returns the groups that it changed."""
-        by_task = {update.task: update for update in updates}
-        counted = [(share, by_task[share.task]) for share in closed.shares if share.weight]
-        carried: dict[int, list[Term]] = {}
-        for share, update in counted:
-            for index, part in stored_parts(self.layout, update, open_upload):
-                shrink = share.shrink.get(section_of(part.group), 1) * closed.coverage
-                carried.setdefault(index, []).append(Term(part, share.weight, shrink))
-        # Made anew each round, so as to be gone by the time that the new version is encoded.
-        trained = (index for index in sorted(carried) if self.layout[index].role is Role.TRAINED)
-        gradients = {index: np.empty_like(self.weights[index]) for index in trained}
-        for index, terms in carried.items():
-            total = sum(term.weight for term in terms)  # of the updates that carry this group
-            terms = [term._replace(weight=term.weight / total) for term in terms]
-            fold = partial(self._fold, index, terms, gradients.get(index), closed)
-            map_pieces(self.layout[index], fold)
-        lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s, _ in counted)
+        folding = Folding(self.layout, self.weights, self._settings, closed, updates, open_upload)
+        gradients, changed = folding.run()
+        lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s in closed.shares)
         # Late updates agree with one another even while the model swings, so they prove nothing.
         heading = self._heading(gradients) if self._catch_up and self._decay and not lateness else 0
         self.optimizer.step(gradients, now=1 - lateness if self._pace_stale else 1)
         self._average(closed.round, heading)
-        return set(carried)
+        return changed
 
-    def _fold(
-        self,
-        index: int,
-        terms: Sequence[Term],
-        gradient: Array | None,
-        closed: RoundClosed,
-        piece: slice,
-    ) -> None:
-        current = self.weights[index][piece]
-        if gradient is not None:
-            origin = current if self.holds_values else None
-            mean_gradient(terms, piece, origin, closed.damping, out=gradient[piece])
-        elif self.layout[index].role is Role.STATISTIC:
-            mean_value(terms, piece, current)
-        else:
-            # A late update counted from an older value, and must not set a counter back.
-            on_time = not any(share.staleness for share in closed.shares)
-            maximum(terms, piece, current, may_fall=on_time)
+    def state(self) -> dict[str, Any]:
+        """All that training changes."""
+        weights = {i: w for i, w in enumerate(self.weights) if not self.layout[i].role.is_constant}
+        return {"weights": weights, "averages": self.averages, "optimizer": self.optimizer.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> set[int]:
+        """In place, from a stored `state`. Returns the groups that it changed."""
+        for index, array in state["weights"].items():
+            np.copyto(self.weights[int(index)], np.asarray(array))  # nothing to do if they are one
+        self.averages = {int(i): np.asarray(array) for i, array in state["averages"].items()}
+        vars(self).pop("optimizer", None)
+        self._stored_optimizer = state["optimizer"]
+        return set(map(int, state["weights"]))
 
     @np.errstate(all="ignore")
     def _heading(self, gradients: Mapping[int, Array]) -> float:

@@ -13,10 +13,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.layout import Array, Layout
+from trisafed.common.layout import Array, Group, Layout
 from trisafed.common.model_file import Framework
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Optimizer
+from trisafed.server.learning.whitening import whiten
 
 
 class ServerOptimizer(Protocol):
@@ -29,6 +30,10 @@ class ServerOptimizer(Protocol):
 
 
 class Rule(Protocol):
+    def prepare(self, group: Group, gradient: Array) -> None:
+        """Whatever needs a whole group's gradient at once, in place."""
+        return
+
     @property
     def moments(self) -> dict[str, float]:
         """What it keeps for each value, and where each starts."""
@@ -38,7 +43,7 @@ class Rule(Protocol):
 
 
 @dataclass(frozen=True)
-class FedAvg:
+class FedAvg(Rule):
     settings: Optimizer
 
     @property
@@ -52,6 +57,11 @@ class FedAvg:
             g = moments["m"]
         lr = self.settings.lr or 1
         w -= g if lr == 1 else lr * g
+
+
+class Whitened(FedAvg):
+    def prepare(self, group: Group, gradient: Array) -> None:
+        whiten(group, gradient, self.settings.max_gain)
 
 
 SecondMoment: TypeAlias = Callable[[Array, Array, float], Array]  # its change, from v, g² and β2
@@ -70,7 +80,7 @@ def yogi(v: Array, squared: Array, beta2: float) -> Array:
 
 
 @dataclass(frozen=True)
-class Adaptive:
+class Adaptive(Rule):
     """w ← w − lr·m̂/(√v̂ + τ)"""
 
     second_moment: SecondMoment
@@ -94,6 +104,7 @@ class Adaptive:
 
 
 OPTIMIZERS: dict[str, Callable[[Optimizer], Rule]] = {
+    "whitened": Whitened,
     "fedavg": FedAvg,
     "fedadagrad": partial(Adaptive, adagrad),
     "fedadam": partial(Adaptive, adam),
@@ -116,6 +127,7 @@ class Piecewise:
                 starts = self._rule.moments.items()
                 self._moments[index] = {name: np.full_like(weights, at) for name, at in starts}
             t = self._steps[index] = self._steps.get(index, 0) + 1
+            self._rule.prepare(self._layout[index], gradient)
             for piece in self._layout[index].pieces():
                 moments = {name: array[piece] for name, array in self._moments[index].items()}
                 self._rule(weights[piece], gradient[piece], t, **moments)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from trisafed.server.rules.layers import deep_tensors, matching
 
 # A buffer or frozen tensor this large gets its own group, so as to travel only if it differs.
 _ALONE_FROM = 2**14
+_MOST_BUNDLES = 32
 _RAW_ALIGNMENT = 16  # the widest dtype
 
 
@@ -32,14 +33,29 @@ def plan_layout(specs: Sequence[TensorSpec], settings: Layers) -> Layout:
     if not any(spec.role is Role.TRAINED and spec.values for spec in specs):
         raise TrisaFedError("the model has no parameter to train: all are frozen or local")
     deep = deep_tensors(specs, settings)
+    bundles = _bundle([spec for spec in specs if spec.name in deep])
     kinds: dict[_Kind, list[TensorSpec]] = {}
     for spec in specs:
         trained = spec.role is Role.TRAINED
-        alone = spec.name if not trained and spec.values >= _ALONE_FROM else ""
         roundable = trained and spec.values >= BLOCK
+        alone = spec.name if not trained and spec.values >= _ALONE_FROM else ""
+        if roundable and settings.choose == "change":
+            alone = bundles.get(spec.name, "")
         kind = _Kind(spec.role, _storage_dtype(spec), spec.name in deep, roundable, alone)
         kinds.setdefault(kind, []).append(spec)
     return tuple(_pack(kind, members) for kind, members in kinds.items())
+
+
+def _bundle(deep: Sequence[TensorSpec]) -> dict[str, str]:
+    """For each deep tensor, the first layer of those that it travels with."""
+    least = sum(spec.values for spec in deep) / _MOST_BUNDLES
+    bundles, first, size = {}, "", least
+    for layer, specs in groupby(deep, lambda spec: spec.layer):
+        if size >= least:
+            first, size = layer, 0
+        for spec in specs:
+            bundles[spec.name], size = first, size + spec.values
+    return bundles
 
 
 def _storage_dtype(spec: TensorSpec) -> str:

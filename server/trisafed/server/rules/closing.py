@@ -12,6 +12,8 @@ from trisafed.server.rules.guard import Guard
 from trisafed.server.rules.state import Member, State
 from trisafed.server.rules.weighting import Contribution, Weigher, damping, freshness, mean_metrics
 
+_LONGEST_ABSENCE = 10  # rounds that count, in a small fleet
+
 
 def close_round(
     state: State,
@@ -26,6 +28,7 @@ def close_round(
     buffer = sorted(state.buffer, key=lambda entry: (entry[0].client, entry[0].id))
     usual_entropy = _mean_or_one(update.entropy for _, update in buffer)
     usual_labels = _mean_or_one(update.labels for _, update in buffer)
+    longest_absence = max(_LONGEST_ABSENCE, len(state.members))
     shares, reports = [], []
     for task, update in buffer:
         guard = Guard(update, peers) if settings.guard else None
@@ -36,6 +39,7 @@ def close_round(
             usual_entropy if update.entropy is None else update.entropy,
             update.labels or usual_labels,
             update.metrics,
+            min(state.members[update.client].absence, longest_absence),
         )
         weight = float(weigh(contribution, settings))
         if not 0 <= weight < math.inf:
@@ -62,7 +66,7 @@ def close_round(
     return RoundClosed(
         round=state.version + 1,
         at=now,
-        seconds=now - (state.began or 0),
+        seconds=(state.paused_at or now) - (state.began or 0),
         cause=cause,
         shares=tuple(replace(share, weight=share.weight / (total or 1)) for share in shares),
         freshness=round_freshness,

@@ -24,7 +24,7 @@ class Task:
 @dataclass(frozen=True)
 class TaskDropped:
     client: str
-    cause: Literal["skipped", "refused", "restarted"]
+    cause: Literal["skipped", "refused", "restarted", "rolled back"]
     at: float
     kind: Literal["task_dropped"] = "task_dropped"
 
@@ -77,6 +77,9 @@ class RoundClosed:
     activated: tuple[Task, ...]
     coverage: float = 1  # its updates, as a share of those that it would have waited for
     epsilon: float | None = None  # the privacy spent so far, in a private run
+    noise: float = 0  # its standard deviation in the gradient
+    noise_key: str = field(default="", repr=False)  # a secret, which the history leaves out
+    restores: int | None = None  # for a roll-back: the round whose model this version is
     bytes_up: int = 0  # in the whole run so far
     bytes_down: int = 0
     kind: Literal["round_closed"] = "round_closed"
@@ -96,4 +99,11 @@ class Restarted:
     kind: Literal["restarted"] = "restarted"
 
 
-Fact: TypeAlias = Task | TaskDropped | Update | RoundClosed | Ended | Restarted
+@dataclass(frozen=True)
+class Paused:
+    paused: bool  # or resumed
+    at: float
+    kind: Literal["paused"] = "paused"
+
+
+Fact: TypeAlias = Task | TaskDropped | Update | RoundClosed | Ended | Restarted | Paused

@@ -16,9 +16,17 @@ from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
 from trisafed.server.rules.claims import Report, check_update
 from trisafed.server.rules.closing import close_round
-from trisafed.server.rules.facts import Ended, Fact, Restarted, Task, TaskDropped, Update
+from trisafed.server.rules.facts import (
+    Ended,
+    Fact,
+    Restarted,
+    RoundClosed,
+    Task,
+    TaskDropped,
+    Update,
+)
 from trisafed.server.rules.guard import Guard, is_suspect
-from trisafed.server.rules.layers import is_full_round
+from trisafed.server.rules.layers import carried
 from trisafed.server.rules.roster import Roster
 from trisafed.server.rules.selectors import SELECTORS, Candidate, Pool
 from trisafed.server.rules.state import Member, State
@@ -29,6 +37,7 @@ _RANKED_PER_SPARE = 50  # a ranking of 500 clients serves for 10 more grants
 _RANKING_SECONDS = 1
 _SUSPECT_SECONDS = 10
 _SMALLEST_BUFFER = 4
+_ROBUST_BUFFER = 10  # in a smaller round, chance often puts the hostile in the majority
 _RECENT_ROUNDS = 10
 _SLOW = 4  # times as long as another client's task
 _GUARDED_FLEET = 3  # of two clients that disagree, either may be the faulty one
@@ -43,7 +52,10 @@ class Federation:
         self._ranked_at = 0.0
         self._settings = settings
         self._schedule = settings.schedule
-        self._buffer_follows_fleet = not (settings.schedule.synchronous or settings.schedule.buffer)
+        self._buffer = settings.schedule.buffer
+        if settings.aggregation.name != "mean" and not settings.schedule.synchronous:
+            self._buffer = self._buffer or _ROBUST_BUFFER
+        self._buffer_follows_fleet = not (settings.schedule.synchronous or self._buffer)
         self._select = choose("selection.name", settings.selection.name, SELECTORS)
         self._weigh = choose("weighting.name", settings.weighting.name, WEIGHERS)
         self._expected: set[str] = set()
@@ -95,12 +107,46 @@ class Federation:
         """What should happen next. Apply it and ask again, until the answer is empty."""
         if self.state.ended:
             return []
-        if halt := self._halt or self._limit_reached(now):
-            return [self._close("end", now) if self.state.buffer else Ended(*halt, now)]
+        is_paused = self.state.paused_at is not None
+        if halt := self._halt or (None if is_paused else self._limit_reached(now)):
+            return [self._close("end", now) if self._has_open_work() else Ended(*halt, now)]
+        if is_paused:
+            return []
         if self._roster.orphans:
             return [TaskDropped(name, "restarted", now) for name in self._roster.orphans]
         if self.state.began is None and len(self._roster.able) < self._schedule.min_clients:
             return []
+        return self._advance(now)
+
+    def roll_back(self, round_number: int, now: float) -> list[Fact]:
+        """An old model becomes the next version. What was trained on the others is dropped."""
+        state = self.state
+        restored = RoundClosed(
+            round=state.version + 1,
+            at=now,
+            seconds=(state.paused_at or now) - (state.began or 0),
+            cause=f"rollback to round {round_number}",
+            shares=(),
+            freshness=state.usual_freshness,
+            damping=1,
+            metrics={},
+            activated=tuple(state.activated.values()),
+            epsilon=self.epsilon(),
+            restores=round_number,
+        )
+        return [*(TaskDropped(name, "rolled back", now) for name in state.tasks), restored]
+
+    def epsilon(self) -> float | None:
+        """The privacy spent so far, if the run is private."""
+        return None
+
+    def as_stored(self, update: Update) -> Update:
+        return update
+
+    def _has_open_work(self) -> bool:
+        return bool(self.state.buffer)
+
+    def _advance(self, now: float) -> Sequence[Fact]:
         has_quorum = len(self._roster.contributors) >= self._schedule.quorum
         may_close = has_quorum and now >= self._held_until()
         if may_close and len(self.state.buffer) >= self._buffer_size():
@@ -138,6 +184,8 @@ class Federation:
     def awaiting(self) -> str:
         """What the run is waiting for, in words."""
         able, schedule = self._roster.able, self._schedule
+        if self.state.paused_at is not None:
+            return "`trisafed resume`: the run is paused"
         if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
         if training := sorted(self._roster.training):
@@ -183,10 +231,9 @@ class Federation:
 
     def _buffer_size(self) -> float:
         if not self._buffer_follows_fleet:
-            return self._schedule.buffer or math.inf
-        return max(
-            _SMALLEST_BUFFER, min(self._schedule.concurrency or math.inf, len(self.present)) // 3
-        )
+            return self._buffer or math.inf
+        slots = min(self._schedule.concurrency or math.inf, len(self.present))
+        return max(_SMALLEST_BUFFER, math.ceil(math.sqrt(slots)))
 
     def _timer(self) -> float:
         """When the open round closes with what it has."""
@@ -264,27 +311,37 @@ class Federation:
     def _grants(self, now: float) -> list[Task]:
         if not self._roster.free or (slots := self._free_slots(now)) <= 0:
             return []
-        deep = is_full_round(self.state.version, self._settings.layers)
-        return [
-            Task(
-                id=self.state.next_task + number,
-                client=name,
-                session=self.present[name].session,
-                version=self.state.version,
-                deep=deep,
-                at=now,
-                sre=self.present[name].report.sre,
-                waited=now - self.present[name].idle_since,
-            )
-            for number, name in enumerate(self._choose(slots, now))
-        ]
+        return self._tasks_for(self._choose(slots, now), now)
+
+    def _tasks_for(self, names: Sequence[str], now: float) -> list[Task]:
+        return [self._task(self.state.next_task + n, name, now) for n, name in enumerate(names)]
+
+    def _task(self, task_id: int, name: str, now: float) -> Task:
+        client = self.present[name]
+        deep, groups = carried(self._layout, self.state, name, self._settings.layers)
+        return Task(
+            id=task_id,
+            client=name,
+            session=client.session,
+            version=self.state.version,
+            deep=deep,
+            groups=groups,
+            at=now,
+            sre=client.report.sre,
+            waited=now - client.idle_since,
+        )
 
     def _candidate(self, name: str, now: float) -> Candidate:
         client = self.present[name]
         # One that keeps failing never gets to have trained, and would rank first for ever.
-        sre = 0 if client.failures else client.report.sre
-        waited = now - client.idle_since
-        return Candidate(name, math.inf if sre is None else sre, client.report.examples, waited)
+        sre, member = 0 if client.failures else client.report.sre, self.state.members.get(name)
+        return Candidate(
+            name,
+            math.inf if sre is None else sre,
+            client.report.examples,
+            now - client.idle_since,
+            member.novelty if member else 0,
+        )
 
     def _close(self, cause: str, now: float) -> Fact:
         weighting = self._settings.weighting

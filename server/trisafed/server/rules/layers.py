@@ -1,7 +1,8 @@
 """MLU: which layers are deep, and in which rounds they travel."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from trisafed.common.errors import TrisaFedError
@@ -9,12 +10,56 @@ from trisafed.common.layout import Layout, Role, TensorSpec, plain_name
 from trisafed.common.plugins import suggestion
 from trisafed.common.settings import Layers
 from trisafed.server.rules.facts import Task
+from trisafed.server.rules.state import State
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly
+_LEAST_CHANGE = 0.25  # of the mean
 
 
 def is_full_round(closed_rounds: int, settings: Layers) -> bool:
     """After the warm-up, the last `full` rounds of each `phase` exchange every layer."""
     since_warmup = closed_rounds - settings.warmup
     return since_warmup < 0 or since_warmup % settings.phase >= settings.phase - settings.full
+
+
+def carried(
+    layout: Layout, state: State, client: str, settings: Layers
+) -> tuple[bool, tuple[int, ...]]:
+    """Whether a client's next task uploads all layers, and if not, which of the deep groups."""
+    if settings.choose == "rounds":
+        return is_full_round(state.version, settings), ()
+    sizes = {i: group.size for i, group in enumerate(layout) if group.deep and group.size}
+    if not sizes or state.version < settings.warmup or not sizes.keys() <= state.moves.keys():
+        return True, ()
+    # Each client counts its own turns, or one could get a layer in none of them. Clients and
+    # layers start at different places, so that a round has some carrier for each layer.
+    turn = state.members[client].updates if client in state.members else 0
+    start = state.members[client].number if client in state.members else len(state.members)
+    groups = tuple(
+        index
+        for index, rate in travel_rates(sizes, state.moves, settings.full / settings.phase).items()
+        if (turn * rate + (start + index) * _GOLDEN_RATIO) % 1 < rate
+    )
+    return (True, ()) if len(groups) == len(sizes) else (False, groups)
+
+
+def travel_rates(
+    sizes: Mapping[int, int], moves: Mapping[int, float], budget: float
+) -> dict[int, float]:
+    """The share of tasks that carry each group, such that `budget` of all values travel.
+
+    It follows the group's change for each value, which leaves the least out for the bytes.
+    """
+    changes = {index: moves[index] / math.sqrt(size) for index, size in sizes.items()}
+    room = budget * sum(sizes.values())
+    # A group that never travelled could not show that it has begun to change.
+    least = _LEAST_CHANGE * sum(changes[i] * sizes[i] for i in sizes) / sum(sizes.values()) or 1
+    demands = {index: max(change, least) for index, change in changes.items()}
+    total, rates = sum(demands[index] * sizes[index] for index in sizes), {}
+    for index in sorted(sizes, key=demands.__getitem__, reverse=True):
+        rates[index] = 1 if budget == 1 else min(1, room * demands[index] / total)
+        room, total = room - rates[index] * sizes[index], total - demands[index] * sizes[index]
+    return dict(sorted(rates.items()))
 
 
 def scope(layout: Layout, task: Task) -> list[int]:

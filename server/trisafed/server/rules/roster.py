@@ -69,7 +69,7 @@ class Roster:
         client.idle_since = fact.at
         if isinstance(fact, Update):
             client.failures = 0
-        elif fact.cause != "restarted":
+        elif fact.cause in ("skipped", "refused"):
             self.resting[name] = fact.at + min(2**client.failures / 4, _LONGEST_REST)
             client.failures = min(client.failures + 1, 10)
 

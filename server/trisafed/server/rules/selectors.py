@@ -14,6 +14,7 @@ class Candidate(NamedTuple):
     sre: float  # infinite if it has never trained
     examples: int | None
     waited: float  # seconds since its last task
+    novelty: float = 0  # its earlier SRE, which halves with each task
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,22 @@ def sre_waiting(pool: Pool) -> Sequence[Candidate]:
     )
 
 
+def novelty(pool: Pool) -> Sequence[Candidate]:
+    """Like `sre_waiting`, but new data is worth a few tasks, and a slight change little."""
+    news = [max(client.sre, client.novelty) for client in pool.idle]
+    # Turns in a fixed order would bring those with the same news round in one convoy.
+    waits = [client.waited * pool.random.uniform(0.5, 1) for client in pool.idle]
+    total_news = 1 + sum(bits for bits in news if bits < math.inf)
+    total_wait = sum(waits) or 1
+    scores = [
+        (bits / total_news + wait / total_wait, wait)
+        for bits, wait in zip(news, waits, strict=True)
+    ]
+    return [
+        pool.idle[at] for at in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+    ]
+
+
 def top_k(pool: Pool) -> Sequence[Candidate]:
     return sorted(pool.idle, key=lambda client: (client.sre, client.waited), reverse=True)
 
@@ -60,6 +77,7 @@ def at_random(pool: Pool) -> Sequence[Candidate]:
 
 
 SELECTORS: dict[str, Selector] = {
+    "novelty": novelty,
     "sre_waiting": sre_waiting,
     "top_k": top_k,
     "paper": paper,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from trisafed.server.rules.facts import (
     Ended,
     Fact,
+    Paused,
     Restarted,
     RoundClosed,
     Section,
@@ -15,19 +16,23 @@ from trisafed.server.rules.facts import (
 
 # Grants are not synced to disk, so a power cut can forget a few. Their ids must not come back.
 _TASK_IDS_SKIPPED = 1_000_000
-_FRESHNESS_MEMORY = 0.9
+_MEMORY = 0.9
+_LARGEST_LEAP = 10  # so that one faulty update is soon forgotten
 
 
 @dataclass
 class Member:
     """A client that has had a task."""
 
+    number: int = 0  # how many had one before it
     updates: int = 0
     discarded: int = 0
+    novelty: float = 0  # half of the SRE, or of the novelty, with which it got its last task
     last_task: int | None = None  # this and what follows describe its last accepted update
     last_round: int = 0
     last_version: int = -1
     examples: int = 0
+    absence: int = 1  # rounds since the one before
     norms: dict[Section, float] = field(default_factory=dict)
     peaks: dict[Section, float] = field(default_factory=dict)  # the largest norms that counted
 
@@ -40,12 +45,15 @@ class State:
     began: float | None = None
     opened: float = 0  # when the open round began
     ended: Ended | None = None
+    paused_at: float | None = None
+    private_rounds: int = 0  # a roll-back gives none of them back
     tasks: dict[str, Task] = field(default_factory=dict)  # open ones, by client
     activated: dict[str, Task] = field(default_factory=dict)  # granted in the open round
     buffer: list[tuple[Task, Update]] = field(default_factory=list)
     members: dict[str, Member] = field(default_factory=dict)
     updates: int = 0
     usual_freshness: float = 1
+    moves: dict[int, float] = field(default_factory=dict)  # each group's usual norm in an update
     bytes_up: int = 0
     bytes_down: int = 0
 
@@ -54,7 +62,8 @@ class State:
         match fact:
             case Task():
                 self.tasks[fact.client] = self.activated[fact.client] = fact
-                self.members.setdefault(fact.client, Member())
+                member = self.members.setdefault(fact.client, Member(len(self.members)))
+                member.novelty = max(member.novelty, fact.sre or 0) / 2
                 self.next_task = fact.id + 1
                 if self.began is None:
                     self.began = self.opened = fact.at
@@ -67,15 +76,25 @@ class State:
                 self._note_peaks(fact)
                 self.version, self.opened = fact.round, fact.at
                 self.buffer, self.activated = [], {}
-                self.usual_freshness += (1 - _FRESHNESS_MEMORY) * (
-                    fact.freshness - self.usual_freshness
-                )
+                self.usual_freshness += (1 - _MEMORY) * (fact.freshness - self.usual_freshness)
+                self.private_rounds += bool(fact.noise)
                 self.bytes_up, self.bytes_down = fact.bytes_up, fact.bytes_down
             case Ended():
                 self.ended, self.tasks = fact, {}
+            case Paused(paused=True):
+                self.paused_at = fact.at
+            case Paused():
+                self._resume(fact.at)
             case Restarted():
                 self.ended = None  # the new settings decide whether it is still over
                 self.next_task += _TASK_IDS_SKIPPED
+
+    def _resume(self, now: float) -> None:
+        """A pause counts towards no time limit."""
+        paused_at, self.paused_at = self.paused_at, None
+        if self.began is not None and paused_at is not None:
+            self.began += now - paused_at
+            self.opened = min(now, self.opened + now - paused_at)
 
     def _note_peaks(self, closed: RoundClosed) -> None:
         norms = {task.id: update.norms for task, update in self.buffer}
@@ -90,6 +109,10 @@ class State:
         self.updates += 1
         member = self.members[update.client]
         member.updates += 1
+        member.absence = self.version + 1 - member.last_round or member.absence
         member.last_task, member.last_round = task.id, self.version + 1
         member.last_version, member.examples = update.version, update.examples
         member.norms = member.norms | update.norms
+        for index, move in update.moves.items():
+            usual = self.moves.get(index) or move
+            self.moves[index] = usual + (1 - _MEMORY) * (min(move, _LARGEST_LEAP * usual) - usual)

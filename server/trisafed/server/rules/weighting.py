@@ -18,6 +18,7 @@ class Contribution:
     entropy: float
     labels: float
     metrics: Mapping[str, float]
+    absence: int = 1  # rounds since this client's last update
 
 
 Weigher: TypeAlias = Callable[[Contribution, Weighting], float]
@@ -47,7 +48,11 @@ def information(update: Contribution, settings: Weighting) -> float:
 
 def product(update: Contribution, settings: Weighting) -> float:
     examples = update.examples if settings.examples else 1
-    return examples * freshness(update.staleness, settings) * information(update, settings)
+    # Or fast devices would drown out the classes that only slow ones hold.
+    balance = update.absence if settings.balance else 1
+    return (
+        examples * balance * freshness(update.staleness, settings) * information(update, settings)
+    )
 
 
 WEIGHERS: dict[str, Weigher] = {"product": product}

@@ -19,6 +19,7 @@ class Folder:
         self.uploads = path / "uploads"
         self.models = path / "models"
         self._lock = FileLock(path / "server.lock", thread_local=False)
+        self.orders = path / "orders"
         self._spares = path / "spares"
         self._spare_files: list[Path] = []
 
@@ -28,7 +29,7 @@ class Folder:
         if not (self.path / "run.db").exists():
             for stray in (*self.models.glob("*"), *self.uploads.glob("*")):
                 raise TrisaFedError(f"{self.path} holds {stray} but no run.db; use another --state")
-        for folder in (self.path, self.uploads, self.models, self._spares):
+        for folder in (self.path, self.uploads, self.models, self.orders, self._spares):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             sync(folder.absolute().parent)
         try:

@@ -2,15 +2,14 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from trisafed.common.configuration import flatten
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout
-from trisafed.common.settings import Settings
 from trisafed.server.learning.global_model import GlobalModel
 from trisafed.server.learning.optimizers import framework_of
 from trisafed.server.origin import LAYOUT
@@ -25,9 +24,11 @@ from trisafed.server.rules.facts import (
 )
 from trisafed.server.rules.scores import Score
 from trisafed.server.rules.state import State
+from trisafed.server.storage import versions
 from trisafed.server.storage.database import Database
 from trisafed.server.storage.folder import Folder, remove_others
 from trisafed.server.storage.snapshots import load_tree, save_tree
+from trisafed.server.storage.stored_settings import stored_settings
 
 _FACT: TypeAdapter[Fact] = TypeAdapter(Annotated[Fact, Field(discriminator="kind")])
 _STATE = TypeAdapter(State)
@@ -38,32 +39,6 @@ _SNAPSHOT_UPDATES = 32
 _SNAPSHOT_BYTES = 2**28
 _SNAPSHOT_FACTS = 2000
 _SNAPSHOT_FLEET = 128
-
-_FREE_TO_CHANGE = (
-    "server.",
-    "stop.",
-    "evaluation.",
-    "limits.",
-    "observe.",
-    "schedule.min_clients",
-    "schedule.quorum",
-)
-
-
-def require_same_settings(database: Database, settings: Settings) -> None:
-    if database.get("snapshot") is None:
-        return
-    stored = flatten(Settings.model_validate(database.get("settings")).model_dump(mode="json"))
-    differences = [
-        f"{key} was {stored[key]!r} and is now {value!r}"
-        for key, value in flatten(settings.model_dump(mode="json")).items()
-        if value != stored[key] and not key.startswith(_FREE_TO_CHANGE)
-    ]
-    if differences:
-        raise TrisaFedError(
-            f"{settings.server.state} holds a run with other settings: {'; '.join(differences)}."
-            " Give the same settings to resume it, or another --state for a new run"
-        )
 
 
 def stored_layout(database: Database) -> Layout | None:
@@ -76,13 +51,15 @@ class Run:
         self.folder, self.database, self.model = folder, database, model
         self.state = State()
         self._folded: list[Update] = []  # in the model, but not yet in a snapshot
-        self._folded_bytes = self._facts = 0
+        self._folded_bytes = self._facts = self._snapshot_version = 0
+        self._restored = False
+        self.keep_versions = 0
 
     @classmethod
     def load(cls, folder: Folder, database: Database) -> Self:
         """Writes nothing. Beside a live server, a file can vanish: FileNotFoundError."""
         with database.transaction():
-            settings = Settings.model_validate(database.get("settings"))
+            settings = stored_settings(database)
             layout, snapshot = stored_layout(database), database.get("snapshot")
             facts = database.facts()
         if layout is None:
@@ -91,10 +68,10 @@ class Run:
         groups = load_tree(folder.models / "constant.safetensors") | tree["weights"]
         weights = [np.asarray(groups[str(index)]) for index in range(len(layout))]
         model = GlobalModel(layout, weights, settings)
-        model.averages = {int(i): np.asarray(array) for i, array in tree["averages"].items()}
-        model.stored_optimizer = tree["optimizer"]
+        model.restore(tree)
         run = cls(folder, database, model)
         run.state = _STATE.validate_python(snapshot["state"])
+        run._snapshot_version = run.state.version
         for fact in map(_FACT.validate_json, facts):
             run.absorb(fact)
             run.state.apply(fact)
@@ -111,6 +88,8 @@ class Run:
                 record = _FACT.dump_json(fact).decode()
                 self.database.append_fact(record)
                 if isinstance(fact, RoundClosed):
+                    if fact.noise_key:
+                        record = _FACT.dump_json(replace(fact, noise_key="")).decode()
                     self.database.add_round(fact.round, record)
                 elif isinstance(fact, Ended | Restarted):
                     ended = isinstance(fact, Ended)
@@ -124,13 +103,23 @@ class Run:
         updates = [update for _, update in self.state.buffer]
         self._folded += updates
         self._folded_bytes += sum(update.bytes for update in updates)
+        if fact.restores is not None:
+            self._restored = True
+            return self.model.restore(self.kept_state(fact.restores))
         return self.model.step(fact, updates, self.folder.open_upload)
+
+    def kept_state(self, round_number: int) -> Any:
+        return load_tree(
+            self.folder.models / f"kept-{round_number}.safetensors", self.model.framework
+        )
 
     def needs_snapshot(self) -> bool:
         # A snapshot lists every client, so a large fleet's come less often.
         fleet = max(1, len(self.state.members) // _SNAPSHOT_FLEET)
         return (
-            len(self._folded) >= _SNAPSHOT_UPDATES * fleet
+            self._restored
+            or self.state.version >= max(1, 2 * self._snapshot_version)  # early versions to keep
+            or len(self._folded) >= _SNAPSHOT_UPDATES * fleet
             or self._folded_bytes >= _SNAPSHOT_BYTES
             or self._facts >= _SNAPSHOT_FACTS * fleet
         )
@@ -140,23 +129,29 @@ class Run:
         save_tree(self.folder.models / "constant.safetensors", constant)
         self.snapshot()
 
-    def snapshot(self) -> None:
-        name = f"snapshot-{self.state.version}-{secrets.token_hex(4)}.safetensors"
-        tree = {
-            "weights": self._select(self.model.weights, constant=False),
-            "averages": self.model.averages,
-            "optimizer": self.model.optimizer.state(),
-        }
+    def snapshot(self, thinning: bool = True) -> None:
+        """With `thinning`, it may delete kept versions."""
+        name, models = (
+            f"snapshot-{self.state.version}-{secrets.token_hex(4)}.safetensors",
+            self.folder.models,
+        )
         self.folder.remove_spares()  # nothing has needed these since the last snapshot
         previous = self.database.get("snapshot")
-        remove_others(self.folder.models, "snapshot-*", {previous["file"]} if previous else ())
-        save_tree(self.folder.models / name, tree, self.model.framework)
+        remove_others(models, "snapshot-*", {previous["file"]} if previous else ())
+        if thinning and not self._restored:  # or the journal needs a kept version
+            versions.make_room(models)
+        save_tree(models / name, self.model.state(), self.model.framework)
         with self.database.transaction():
             if previous is None:
                 self.database.set("layout", LAYOUT.dump_python(self.model.layout))
             self.database.set("snapshot", {"file": name, "state": _STATE.dump_python(self.state)})
             self.database.clear_facts()
-        remove_others(self.folder.models, "snapshot-*", {name})
+        self._snapshot_version, self._restored = self.state.version, False
+        if previous and (replaced := previous["state"]["version"]) != self.state.version:
+            versions.keep(models / previous["file"], replaced)
+        if thinning:
+            versions.thin_out(models, self.keep_versions)
+        remove_others(models, "snapshot-*", {name})
         folded, self._folded, self._folded_bytes, self._facts = self._folded, [], 0, 0
         for update in folded:
             self.folder.retire_upload(update.file)

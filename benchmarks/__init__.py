@@ -1,0 +1,1 @@
+"""Measurements of TrisaFed. Each is run as `python -m benchmarks.NAME`."""

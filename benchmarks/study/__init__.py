@@ -1,0 +1,1 @@
+"""The simulated experiments of docs/results.md."""
