@@ -71,8 +71,10 @@ class Fleet:
             self._layout = self._layout or layout_from_proto(welcome.groups)
             await stream.write(pb.ClientMessage(report={"examples": _EXAMPLES}))
             self.joined += 1
-            while task := (await stream.read()).task:
-                if not goes_on(task):
+            while message := await stream.read():
+                if message.HasField("probe"):
+                    continue
+                if not goes_on(task := message.task):
                     return
                 version = await self._persist(download)
                 await self._persist(upload, task, version)

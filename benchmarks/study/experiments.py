@@ -50,7 +50,7 @@ def against_rivals(data, tuned):
     yield (
         "default",
         Experiment(
-            _scenario("default", fashion),
+            _scenario("default", fashion, seconds=300),
             field
             | _default_with({"trisafed, unchanged loop": {"train.label_prior": False}})
             | {"plain fedavg": plain},
@@ -58,7 +58,7 @@ def against_rivals(data, tuned):
     )
     yield "hospitals", Experiment(_scenario("hospitals", fashion), field)
     yield "phones", Experiment(_scenario("phones", fashion), field)
-    yield "mnist", Experiment(_scenario("default", data["mnist"], seconds=200, target=0.95), field)
+    yield "mnist", Experiment(_scenario("default", data["mnist"], seconds=150, target=0.95), field)
     for devices in (2, 8):
         even = Scenario(
             data=fashion,
@@ -89,13 +89,13 @@ def ablations(data):
         "24 slots": {"schedule.concurrency": 24},
         "24 slots, buffer 8": {"schedule.concurrency": 24, "schedule.buffer": 8},
     }
-    yield "ablation", Experiment(_scenario("default", fashion, seconds=200), _default_with(changes))
+    yield "ablation", Experiment(_scenario("default", fashion, seconds=120), _default_with(changes))
     ten = _scenario("slow-classes", fashion, devices=10, seconds=200)
     yield "slow-classes", Experiment(ten, _default_with({"trisafed": {}} | unbalanced))
     selectors = {
         name: {"selection.name": name} for name in ("novelty", "sre_waiting", "top_k", "random")
     }
-    yield "drift", Experiment(_scenario("drift", fashion, seconds=200), _default_with(selectors))
+    yield "drift", Experiment(_scenario("drift", fashion), _default_with(selectors))
 
 
 def central(data):
@@ -111,11 +111,12 @@ def paper(data):
 
     full = _scenario("paper", data["fashion-mnist"])
     yield "paper", Experiment(full, rows("paper-ie", "paper-ln", "fedavg"), (0,))
+    yield "paper-stored", Experiment(full, rows("paper-stored"), (0,))
     yield "paper-default", Experiment(full, rows("trisafed"))
     alone = rows("fedprox", "fedasync", "ica", "mlu", "twf", "iwe-ie", "iwe-ln")
-    yield "paper-alone", Experiment(full.changed(rounds=200), alone, (0,))
+    yield "paper-alone", Experiment(full.changed(rounds=150), alone, (0,))
     for name in ("mnist", "cifar10"):
-        short = _scenario(f"paper-{name}", data[name], rounds=150)
+        short = _scenario(f"paper-{name}", data[name], rounds=100)
         yield f"paper-{name}", Experiment(short, rows("paper-ie", "fedavg", "trisafed"), (0,))
 
 
@@ -137,10 +138,10 @@ def attacks(data):
         "trisafed",
         {"optimizer.name": "fedavg", "weighting.guard": False},
     )
-    clean = _scenario("default", data["fashion-mnist"], seconds=200)
-    yield "attack-none", Experiment(clean, defences)
+    clean = _scenario("default", data["fashion-mnist"], seconds=200, score_every=10)
+    yield "attack-none", Experiment(clean, defences, (0,))
     for kind in ("sign", "scale", "labels"):
-        yield f"attack-{kind}", Experiment(clean.changed(attack={"kind": kind}), defences)
+        yield f"attack-{kind}", Experiment(clean.changed(attack={"kind": kind}), defences, (0,))
 
 
 def privacy(data):

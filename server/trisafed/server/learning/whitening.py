@@ -14,7 +14,7 @@ from trisafed.common.layout import Array, Group
 from trisafed.server.learning.cores import spread
 
 _ROWS = 128  # whitened together. The work for each value grows with this, and the gain hardly does.
-_NOISE = 1e-6  # of the strongest eigenvalue: float32 cannot tell anything weaker from nothing
+_FAINT = (1e-5, 1e-4)  # of the strongest eigenvalue. Below these, a direction is mere rounding.
 
 _blas = cache(ThreadpoolController)
 
@@ -40,6 +40,7 @@ def _whiten_block(block: Array, max_gain: float) -> None:
     unit = block[rows] / largest  # squares of the values themselves may overflow or vanish
     strengths, directions = np.linalg.eigh(unit @ unit.T)
     shares, floor = strengths / strengths[-1], max_gain**-2
-    if len(rows) > 1 and shares[-2] > _NOISE:
+    if len(rows) > 1 and shares[-2] > _FAINT[0]:
         gains = np.sqrt((1 + floor) / (np.maximum(shares, 0) + floor))
+        gains = 1 + (gains - 1) * np.interp(shares, _FAINT, (0, 1)).astype(gains.dtype)
         block[rows] = (directions * (largest * gains)) @ directions.T @ unit

@@ -28,7 +28,14 @@ class Observers(ExitStack):
 
             self._board = Board
         token, address = token_of(state, keep=True), settings.dashboard
-        self._web = self.enter_context(Web(state, address, token, _WEB_SHARE)) if address else None
+        self._web = None
+        try:
+            if address:
+                self._web = self.enter_context(Web(state, address, token, _WEB_SHARE))
+        except TrisaFedError as error:
+            if "dashboard" in settings.model_fields_set:
+                raise
+            log.warning("%s", error)  # nobody asked for it, so training goes on without
 
     def start(self) -> str | None:
         """Returns the dashboard's URL."""

@@ -1,0 +1,1 @@
+"""Scripts to copy from. README.md says what each shows."""
