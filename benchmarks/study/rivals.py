@@ -21,6 +21,13 @@ _GRIDS = {  # the clients' learning rates, the server's, and other settings
     "fedbuff": ((0.05, 0.1, 0.2), (0.5, 1, 2), {}),
     "paper": ((0.05, 0.1, 0.2, 0.4), (1, 2), {}),
 }
+_BEYOND = {  # past the edge on which a grid's best lay
+    "fedavg": ((0.2, 3), (0.3, 2)),
+    "fedyogi": ((0.2, 0.06), (0.3, 0.03)),
+    "fedadam": ((0.2, 0.06), (0.3, 0.03)),
+    "fedbuff": ((0.3, 1),),
+    "paper": ((0.2, 0.7),),
+}
 NAMES = list(_GRIDS)
 
 
@@ -31,7 +38,7 @@ def candidates():
             _FAIR | more | {"train.lr": client, "optimizer.lr": server},
         )
         for name, (clients, servers, more) in _GRIDS.items()
-        for client, server in product(clients, servers)
+        for client, server in (*product(clients, servers), *_BEYOND[name])
     }
 
 

@@ -7,11 +7,11 @@ from trisafed.client import Client, TrisaFedError
 
 def test_the_label_prior_lowers_only_the_missing_classes(lab):
     server = lab.server(three)
-    for task in Client(model=three(), labels=lambda: [0] * 7 + [1], **server.access("a")):
-        # The classes that it holds have 4 examples on average, and 1/√4 is a half.
-        assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 0.5])
+    for task in Client(model=three(), labels=lambda: [0] * 31 + [1], **server.access("a")):
+        # The classes that it holds have 16 examples on average, and 16^−¾ is an eighth.
+        assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 1 / 8])
         pixel = task.with_prior(torch.zeros(1, 4, 5, 5))[0, :, 4, 4]
-        assert pixel.exp().tolist() == pytest.approx([1, 1, 0.5, 0.5])
+        assert pixel.exp().tolist() == pytest.approx([1, 1, 1 / 8, 1 / 8])
         assert task.with_prior(torch.zeros(4)).tolist() == [0] * 4
         assert (task.round, task.epochs, task.batch_size, task.lr) == (1, 1, 32, 0.05)
         assert task.proximal() == 0
@@ -51,9 +51,9 @@ def test_mistakes_in_the_loop_are_named_and_leave_the_task_open(lab):
 
 
 def test_the_label_that_torch_ignores_is_no_class(lab):
-    labels = [0] * 4 + [1] * 4 + [-100] * 50
+    labels = [0] * 16 + [1] * 16 + [-100] * 50
     task = next(iter(Client(model=three(), labels=lambda: labels, **lab.server(three).access("a"))))
-    assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 0.5])
+    assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 1 / 8])
 
 
 def test_a_report_that_the_server_refuses_raises(lab):

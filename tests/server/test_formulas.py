@@ -56,7 +56,7 @@ def test_only_a_round_much_staler_than_usual_is_damped():
     [
         ("basic", 0, "........FF........FF"),
         ("paper", 0, "..F..F..F"),
-        ("trisafed", 97, "FFF..F..F"),
+        ("trisafed", 17, "FFF.F.F.F"),
         ("fedavg", 95, "FFFFFFFFF"),
     ],
 )

@@ -103,7 +103,7 @@ def _on_ray(make: Callable[[], object], machines: Machines, most: int) -> Iterat
     _send_own_code_along()
     try:
         ray.init(machines.ray, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise TrisaFedError(f"cannot reach a Ray cluster at {machines.ray}: {error}") from error
     try:
         resource = "CPU" if machines.device == "cpu" else "GPU"
