@@ -25,13 +25,14 @@ from trisafed.server.rules.claims import Report
 from trisafed.server.rules.facts import (
     Ended,
     Fact,
+    Paused,
     Restarted,
     RoundClosed,
     Task,
     TaskDropped,
     Update,
 )
-from trisafed.server.rules.federation import Federation
+from trisafed.server.rules.privacy import federation_for
 from trisafed.server.rules.state import State
 
 FACT, STATE = TypeAdapter(Fact), TypeAdapter(State)
@@ -40,6 +41,7 @@ REPORTS = st.builds(
     Report, st.sampled_from([10, 1000, None, 0]), st.sampled_from([None, 0, 0.3, 5])
 )
 PICK = st.integers(0, 5)
+PRIVATE = {"privacy.epsilon": 4, "privacy.clients": 5, "schedule.round_seconds": 45}
 FAULTS = [
     {"task": 0},
     {"client": "stranger"},
@@ -56,10 +58,11 @@ class Run(RuleBasedStateMachine):
     def __init__(self, config):
         super().__init__()
         self.config, self.schedule = config, config.schedule
-        self.rules = Federation(config, State(), ())
+        self.rules = federation_for(config, State(), ())
         self.now, self.sessions = 0.0, Counter()
         self.snapshot, self.journal = json.dumps(STATE.dump_python(State())), []
-        self.last_id, self.trained_on = 0, set()
+        self.last_ids, self.ids, self.trained_on = Counter(), set(), set()
+        self.paused_at, self.paused_for, self.first_grant, self.spent = None, 0, None, 0
         self.receipts, self.counted = {}, {}  # the round of each task
 
     @property
@@ -75,6 +78,9 @@ class Run(RuleBasedStateMachine):
     def commit(self, fact):
         if isinstance(fact, Task):
             self.check_grant(fact)
+        elif isinstance(fact, RoundClosed) and fact.restores is not None:
+            assert (fact.round, fact.shares, fact.noise) == (self.state.version + 1, (), 0)
+            self.receipts = dict(self.counted)  # those of the open round are void
         elif isinstance(fact, RoundClosed):
             self.check_close(fact)
         elif isinstance(fact, Ended):
@@ -83,8 +89,12 @@ class Run(RuleBasedStateMachine):
         self.rules.apply(fact)
 
     def check_grant(self, task):
-        assert task.id > self.last_id
-        self.last_id = task.id
+        assert self.paused_at is None
+        assert task.id > self.last_ids[task.client] and task.id not in self.ids
+        self.last_ids[task.client] = task.id
+        self.ids.add(task.id)
+        if self.first_grant is None:
+            self.first_grant, self.paused_for = self.now, 0
         assert task.client not in self.state.tasks
         assert (task.client, task.version) not in self.trained_on
         assert task.version == self.state.version
@@ -94,9 +104,17 @@ class Run(RuleBasedStateMachine):
 
     def check_close(self, closed):
         assert closed.round == self.state.version + 1
-        assert sum(share.weight for share in closed.shares) in (0, pytest.approx(1))
+        assert self.paused_at is None
         clients = {share.client for share in closed.shares}
-        assert len(clients) >= (1 if closed.cause == "end" else self.schedule.quorum)
+        if self.config.privacy.epsilon:
+            assert len(clients) == len(closed.shares)
+            assert {share.weight for share in closed.shares} <= {1 / 5}
+            assert self.spent < closed.epsilon <= self.config.privacy.epsilon
+            self.spent = closed.epsilon
+        else:
+            assert closed.seconds == pytest.approx(self.now - self.first_grant - self.paused_for)
+            assert sum(share.weight for share in closed.shares) in (0, pytest.approx(1))
+            assert len(clients) >= (1 if closed.cause == "end" else self.schedule.quorum)
         for share in closed.shares:
             assert share.task not in self.counted
             assert share.staleness >= 0
@@ -189,6 +207,26 @@ class Run(RuleBasedStateMachine):
             self.settle()
         self.now = end
 
+    @precondition(lambda self: not self.state.ended)
+    @rule()
+    def pause_or_resume(self):
+        self.commit(Paused(self.paused_at is None, self.now))
+        if self.paused_at is None:
+            self.paused_at = self.now
+        else:
+            self.paused_at, self.paused_for = None, self.paused_for + self.now - self.paused_at
+        self.settle()
+
+    @precondition(lambda self: self.state.version and not self.state.ended)
+    @rule(pick=PICK)
+    def roll_back(self, pick):
+        in_flight = [self.answer(task, late_pull=True) for task in self.state.tasks.values()]
+        for fact in self.rules.roll_back(pick % self.state.version, self.now):
+            self.commit(fact)
+        self.settle()
+        assert not any(map(self.offer, in_flight))
+        assert not self.state.buffer
+
     @rule(snapshot=st.booleans(), returning=st.sets(NAMES))
     def crash(self, snapshot, returning):
         if snapshot:
@@ -198,7 +236,7 @@ class Run(RuleBasedStateMachine):
             state.apply(FACT.validate_json(record))
         assert list(state.members) == list(self.state.members)  # the guard depends on their order
         assert state == self.state
-        self.rules = Federation(self.config, state, ())
+        self.rules = federation_for(self.config, state, ())
         self.commit(Restarted(self.now))
         self.settle()
         for name in sorted(returning):
@@ -220,6 +258,8 @@ class Run(RuleBasedStateMachine):
         able = [c for c in self.rules.present.values() if c.report.examples != 0]
         if len(able) < max(self.schedule.quorum, self.schedule.min_clients):
             return
+        if self.paused_at is not None:
+            self.pause_or_resume()
         version = self.state.version
         while self.state.version == version and not self.state.ended:
             if tasks := self.open_tasks():
@@ -238,6 +278,7 @@ class Run(RuleBasedStateMachine):
         ("trisafed", {"schedule.concurrency": 2, "schedule.quorum": 2, "stop.seconds": 1500}),
         ("fedavg", {"stop.rounds": 4, "schedule.min_clients": 3}),
         ("fedavg", {"schedule.concurrency": 3, "schedule.quorum": 2, "schedule.round_seconds": 9}),
+        ("trisafed", PRIVATE | {"privacy.rounds": 6}),
         ("fedbuff", {"schedule.concurrency": 3}),
         ("fedasync", {}),
         ("paper", {}),

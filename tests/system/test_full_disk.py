@@ -12,6 +12,8 @@ from tests.harness import wait_for
 from tests.models import layered, three
 from tests.raw_client import RawClient
 from trisafed.client import Client
+from trisafed.common.errors import TrisaFedError
+from trisafed.server.steering import give_order
 
 
 @pytest.fixture
@@ -75,25 +77,40 @@ def test_no_room_means_no_receipt_and_no_litter(lab, disk, model, free, cause, r
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_no_room_for_a_snapshot_loses_nothing(lab, disk, killed):
-    # With its average, a snapshot takes the room of two uploads. The 32nd makes one due.
-    server = lab.server(layered, "--preset", "fedavg", settings={"averaging.decay": 0.5})
+    # With its average, a snapshot takes the room of two uploads. Rounds 2 and 4 make one due.
+    settings = {"averaging.decay": 0.5, "server.keep_versions": 0}
+    server = lab.server(layered, "--preset", "fedavg", settings=settings)
     client, task = join(server, layered)
-    for number in range(1, 33):
-        if number == 32:
-            disk(2_500_000)
+    for number in range(1, 5):
+        if number == 4:
+            disk(2_000_000)
         assert client.push(client.chunks(task)) == number
         task = client.task()
     server.wait_for_log("cannot write to .* will keep trying")
     if killed:
         server.kill()
-    assert len(list(server.state.glob("uploads/*"))) == 32
+    assert len(list(server.state.glob("uploads/*"))) == 2
     disk(None)
     if killed:
         server = server.restart()
         client = RawClient(server.address, "a", layered())
     wait_for(lambda: not any(server.state.glob("uploads/*")))
     header, pieces = client.pull()
-    assert (header.version, set(np.frombuffer(b"".join(pieces), "<f4"))) == (32, {32})
+    assert (header.version, set(np.frombuffer(b"".join(pieces), "<f4"))) == (4, {4})
+
+
+def test_a_roll_back_without_room_says_so_and_kept_versions_give_way(lab, disk):
+    server = lab.server(layered, "--preset", "fedavg", settings={"averaging.decay": 0.5})
+    client, task = join(server, layered)
+    for number in range(1, 4):
+        assert client.push(client.chunks(task)) == number
+        task = client.task()
+    disk(2_000_000)
+    with pytest.raises(TrisaFedError, match=r"cannot write to .*No space left"):
+        give_order(server.state, "rollback", 1)
+    assert client.push(client.chunks(task)) == 4
+    wait_for(lambda: any(server.state.glob("models/snapshot-4-*")))
+    assert give_order(server.state, "rollback") == "The run is at round 4. Kept rounds: 2."
 
 
 def test_a_skip_that_cannot_be_stored_is_repeated_without_haste(lab, disk, caplog):

@@ -1,24 +1,24 @@
-"""A state folder of format 1, as a killed server left it, which every later release must open.
+"""State folders as killed servers left them, which every later release must open.
 
-In round t its clients moved each weight by 1.5/t on average. The values here were worked out from
-that by the formulas of Adam and of the moving average.
+In round t of format-1, clients moved each weight by 1.5/t on average. The values here were worked
+out from that by the formulas of Adam and of the moving average.
 """
 
-import json
 import shutil
 from contextlib import closing
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from tests.fixtures.make_run import build, training
+from tests.fixtures.make_run import SETTINGS, build, matrix, push_diagonal, training
 from tests.harness import ROOT
-from trisafed.common.configuration import flatten
+from tests.raw_client import RawClient
 from trisafed.common.errors import Unauthorized
 from trisafed.server.export import export
 from trisafed.server.network.access import Access
 from trisafed.server.status import read_status
-from trisafed.server.storage.database import Database
+from trisafed.server.steering import give_order
 
 
 @pytest.fixture
@@ -45,14 +45,7 @@ def test_it_exports(lab, state, which, moved, mean, rounds):
 
 
 def test_it_resumes_with_its_open_round_moments_and_average(lab, state):
-    with closing(Database(state)) as database:
-        stored = flatten(database.get("settings"))  # defaults may have changed since
-    settings = {
-        key: value if isinstance(value, str) else json.dumps(value)
-        for key, value in stored.items()
-        if not key.startswith(("server.", "stop."))
-    }
-    server = lab.server(build, "--rounds", 4, settings=settings)
+    server = lab.server(build, "--rounds", 4, settings=SETTINGS)  # as it was started
     assert_holds(server.client("b", build, training(2, 4)).result(), 1.698617, 5.590909, 4)
     assert [share["client"] for share in server.rounds()[3]["shares"]] == ["a", "b"]
 
@@ -65,3 +58,37 @@ def test_its_invites_stand(state):
             access.identify("secret-of-fleet", "2" * 32)
         with pytest.raises(Unauthorized, match="revoked"):
             access.identify("secret-of-gone", "")
+
+
+def diagonal(server):
+    return server.exported()["w"].diagonal().numpy()
+
+
+def test_a_run_goes_on_with_the_defaults_that_it_began_with(lab):
+    shutil.copytree(ROOT / "tests/fixtures/format-1-defaults", lab.folder / "state")
+    refused = lab.server(matrix, settings={"optimizer.name": "whitened"})
+    assert "optimizer.name was 'fedavg' and is now 'whitened'" in refused.error()
+    server = lab.server(matrix)
+    assert server.address
+    server = server.restart("--rounds", 2)  # by now it has today's format
+    client = RawClient(server.address, "a", matrix())
+    assert push_diagonal(client, client.task()) == 2
+    assert client.receive().finish.round == 2
+    # Two plain steps, of which the average lags by 1/11 of the last.
+    assert diagonal(server) == pytest.approx(np.array([4, 1]) * (2 - 1 / 11))
+
+
+def test_format_2_resumes_paused_with_its_open_round_and_kept_versions(lab):
+    shutil.copytree(ROOT / "tests/fixtures/format-2", lab.folder / "state")
+    # Whitening raises the weak direction by √((1 + 1/32²) / (1/4² + 1/32²)).
+    step = np.array([4, (1025 / 65) ** 0.5])
+    server = lab.server(matrix)
+    client = RawClient(server.address, "a", matrix())
+    assert [closed["restores"] for closed in server.rounds()] == [None, None, None, 2]
+    assert diagonal(server) == pytest.approx(step * (2 - 1 / 11), rel=1e-5)
+    assert give_order(server.state, "resume") == "The run is resumed after round 4."
+    assert client.task().round == 6
+    # The third step goes the same way, so the average keeps only 1/64 of its lag.
+    assert diagonal(server) == pytest.approx(step * (3 - (1 + 1 / 11) / 64), rel=1e-5)
+    give_order(server.state, "rollback", 1)
+    assert diagonal(server) == pytest.approx(step, rel=1e-5)

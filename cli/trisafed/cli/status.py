@@ -5,6 +5,7 @@ from typing import Any
 
 from trisafed.common.text import byte_count, metric_list
 from trisafed.server.observing.record import describe_privacy
+from trisafed.server.rules.facts import PAUSED
 
 _COLUMNS = ("name", "state", "examples", "sre", "updates", "discarded", "last_round", "error")
 
@@ -12,6 +13,8 @@ _COLUMNS = ("name", "state", "examples", "sre", "updates", "discarded", "last_ro
 def render_status(status: Mapping[str, Any]) -> str:
     if status["ended"]:
         state = f"over: {status['ended']}"
+    elif status["awaiting"] == PAUSED:
+        state = "paused, until `trisafed resume`"
     elif status["running"]:
         state = f"running, waiting for {status['awaiting']}"
     else:

@@ -264,7 +264,7 @@ class Settings(Section):
         if conflicts:
             raise ValueError(
                 f"these settings would void the privacy guarantee: {', '.join(conflicts)}."
-                " Leave them out, and use the default preset"
+                " Leave them out or give those values, and use the default preset"
             )
         if not (self.privacy.clients and self.schedule.round_seconds):
             raise ValueError(

@@ -31,7 +31,6 @@ from trisafed.server.rules.privacy import federation_for
 from trisafed.server.scoring import Scoring
 from trisafed.server.steering import Verb
 from trisafed.server.storage.run import Run
-from trisafed.server.storage.versions import kept_versions
 
 if TYPE_CHECKING:
     from trisafed.server.evaluator import Evaluator
@@ -61,7 +60,7 @@ class Coordinator:
         self.activity = Activity(self.rules, self._peers, self.now)
         self._bytes = sum(array.nbytes for array in run.model.weights)
         self._leave_by = float("inf")
-        if run.state.began is not None:
+        if run.state.began is not None or run.state.ended or run.state.private_round_is_open:
             self._commit([Restarted(self.now())])
 
     def now(self) -> float:
@@ -141,30 +140,33 @@ class Coordinator:
         state = self.run.state
         if state.ended:
             raise TrisaFedError(f"the run is over: {state.ended.reason}")
+        if verb == "resume" and state.paused_at is None:
+            return "The run is not paused."
         if verb == "rollback":
             return self._roll_back(round_number)
         if verb == "stop":
             self.rules.halt("stopped by its operator", deliver_best=False)
             self.advance()
-        elif (state.paused_at is not None) != (verb == "pause"):
+        elif verb == "resume" or state.paused_at is None:
             self._commit([Paused(verb == "pause", self.now())])
         done = {"pause": "paused", "resume": "resumed", "stop": "stopped"}[verb]
         log.info("%s after round %d", done, state.version)
         return f"The run is {done} after round {state.version}."
 
     def _roll_back(self, round_number: int | None) -> str:
-        run = self.run
-        run.snapshot(thinning=False)  # so that a roll-back can be undone
-        kept = kept_versions(run.folder.models)
-        if round_number is None or round_number not in kept:
-            listing = f"rounds {', '.join(map(str, kept))} are kept" if kept else "none is kept yet"
-            if round_number is None:
-                return f"{listing.capitalize()}. The run is at round {run.state.version}."
-            raise TrisaFedError(f"round {round_number} is not kept; {listing}")
-        run.kept_state(round_number)  # a damaged file must show before the journal relies on it
-        self._commit(self.rules.roll_back(round_number, self.now()))
-        run.snapshot()
-        return f"Round {run.state.version} is the model of round {round_number} again."
+        state, kept = self.run.state, self.run.kept_rounds()
+        listing = f"at round {state.version}. Kept rounds: {', '.join(map(str, kept)) or 'none'}."
+        if round_number is None:
+            return f"The run is {listing}"
+        if round_number not in kept:
+            raise TrisaFedError(f"cannot go back to round {round_number}: the run is {listing}")
+        self.run.prepare_roll_back(round_number)
+        dropped = f"{len(state.buffer)} update(s) and {len(state.tasks)} open task(s)"
+        self._commit(self.rules.roll_back(round_number, self.now()))  # `advance` takes a snapshot
+        return (
+            f"Round {state.version} is the model of round {round_number} again. Dropped {dropped}."
+            f" To undo it, roll back to round {state.version - 1}."
+        )
 
     def advance(self) -> float:
         """Do all that is due. Returns the seconds until more may be."""

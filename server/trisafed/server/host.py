@@ -124,6 +124,7 @@ class Host:
         coordinator, wait = self.coordinator, _LONGEST_SLEEP
         try:
             self._orders.obey(self._steer)
+            self._require_sound_disk()
             if coordinator:
                 wait = min(wait, coordinator.advance())
             self._bulletin.update(coordinator, self._awaiting)
@@ -142,7 +143,11 @@ class Host:
     def _steer(self, verb: Verb, round_number: int | None) -> str:
         if self.coordinator is None:
             raise TrisaFedError(f"the run has not begun: it is waiting for {self._awaiting()}")
-        return self.coordinator.steer(verb, round_number)
+        try:
+            return self.coordinator.steer(verb, round_number)
+        except DISK_ERRORS as error:
+            later = "; the run will stop once there is room" if verb == "stop" else ""
+            raise TrisaFedError(f"cannot write to {self._folder.path}: {error}{later}") from error
 
     def _fix_schema_alone(self) -> None:
         if summary := self._origin.summary():

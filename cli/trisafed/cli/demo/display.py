@@ -47,7 +47,7 @@ class Progress:
     def line(self) -> str:
         """For output that is not a terminal."""
         last = self.rounds[-1]
-        chosen = ", ".join(f"{task['client']} ({_why(task)})" for task in last["activated"][:2])
+        chosen = ", ".join(f"{t['client']} ({self._why(t)})" for t in last["activated"][:2])
         staleness = " ".join(str(share["staleness"]) for share in last["shares"])
         return (
             f"{self.headline()}  {_scope(last)}  staleness {staleness}  activated {chosen or '-'}"
@@ -60,6 +60,13 @@ class Progress:
         head = Text(self.headline(), style="bold"), Text(curve, style="green")
         return Group(*head, "", self._device_table(), "", self._round_table())
 
+    def _why(self, task: Mapping[str, Any]) -> str:
+        if self.status["epsilon_budget"]:
+            return "all train in a private run"
+        if task["sre"] is None:
+            return "never trained"
+        return f"SRE {task['sre']:.3f}, waited {task['waited']:.1f} s"
+
     def _device_table(self) -> Table:
         table = _table("device", "speed", "classes", "examples", "now", "last activated because")
         clients = {client["name"]: client for client in self.status["clients"]}
@@ -71,7 +78,7 @@ class Progress:
                 " ".join(map(str, device.classes)),
                 str(client.get("examples", "-")),
                 client.get("state", "starting"),
-                _why(task) if task else "-",
+                self._why(task) if task else "-",
                 style="cyan" if client.get("state") == "training" else None,
             )
         return table
@@ -93,12 +100,6 @@ class Progress:
 
 def _table(*columns: str) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="dim")
-
-
-def _why(task: Mapping[str, Any]) -> str:
-    if task["sre"] is None:
-        return "never trained"
-    return f"SRE {task['sre']:.3f}, waited {task['waited']:.1f} s"
 
 
 def _scope(record: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from trisafed.common.layout import Array, Layout, Role
+from trisafed.common.layout import Array, Group, Layout, Role
 from trisafed.common.settings import Settings
 from trisafed.server.learning.aggregation import Term, maximum, mean_gradient, mean_value
 from trisafed.server.learning.cores import spread
@@ -60,6 +60,7 @@ class Folding:
                 spread(
                     partial(self._noised_sum, index, terms, gradients[index]), group.pieces(), group
                 )
+                _clear_gaps(group, gradients[index])
             elif self._settings.aggregation.name in ("median", "trimmed_mean"):
                 for piece in group.pieces():  # in turn, since each takes much memory
                     self._middle(index, terms, gradient, piece)
@@ -114,3 +115,10 @@ class Folding:
         for term in terms:
             total -= term.weight * term.shrink * term.part.read(piece).astype(np.float64)
         gradient[piece] = total
+
+
+def _clear_gaps(group: Group, gradient: Array) -> None:
+    """Clients would send noise between tensors back as a change, which counts towards the clip."""
+    ends = [*(slot.offset for slot in group.slots[1:]), group.size]
+    for slot, end in zip(group.slots, ends, strict=True):
+        gradient[slot.offset + slot.tensor.values : end] = 0

@@ -68,6 +68,13 @@ def middle_value(terms: Sequence[Term], piece: slice, out: Array, settings: Aggr
         out[span] = _middle(table, settings)
 
 
+def _squared_distances(table: Array) -> Array:
+    wide = table.astype(np.float64)  # the difference of large squares needs it
+    products = wide @ wide.T
+    lengths = products.diagonal()
+    return np.asarray(lengths[:, None] + lengths - 2 * products)
+
+
 def krum_rejects(
     trained: Mapping[int, Sequence[Term]], origins: Sequence[Array] | None, settings: Aggregation
 ) -> set[int]:
@@ -85,10 +92,7 @@ def krum_rejects(
         shared[pairs] += group.size
         for piece in group.pieces():
             for _, table in _changes(terms, piece, origins[index][piece] if origins else None):
-                wide = table.astype(np.float64)  # the difference of large squares needs it
-                products = wide @ wide.T
-                lengths = products.diagonal()
-                squares[pairs] += lengths[:, None] + lengths - 2 * products
+                squares[pairs] += _squared_distances(table)
     distances = np.divide(squares, shared, out=np.full_like(squares, np.inf), where=shared > 0)
     np.fill_diagonal(distances, np.inf)
     scores = np.sort(distances)[:, : max(1, len(tasks) - hostile - 2)].sum(axis=1)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from trisafed.server.observing.record import Json, Record
+from trisafed.server.observing.record import Json, Record, rolls_back_to
+from trisafed.server.rules.facts import PAUSED
 
 _NAMES_SHOWN = 5
 
 
 def is_paused(record: Record) -> bool:
-    return "pause" in record.awaiting
+    return record.awaiting == PAUSED
 
 
 def _owing(record: Record) -> list[Json]:
@@ -28,8 +29,13 @@ def is_blocked(record: Record) -> bool:
 
 
 def causes(record: Record) -> list[str]:
-    if not _is_training(record):
-        return []
+    found = _hold_ups(record) if _is_training(record) else []
+    if record.last and (target := rolls_back_to(record.last)) is not None:
+        found.append(f"Round {record.round:,} went back to round {target:,}.")
+    return found
+
+
+def _hold_ups(record: Record) -> list[str]:
     owing, quorum = _owing(record), record.setting("schedule.quorum")
     sent = len(record.clients) - len(owing)
     by_state: dict[str, list[Json]] = {}

@@ -37,6 +37,9 @@ class Record:
         self.began: float | None = (
             self.last["at"] - self.last["seconds"] if self.last else live.get("began")
         )
+        # When the open round began, had it never been paused: a pause moves the live `began` on.
+        began = max(self.began or 0, live.get("began") or 0)
+        self.opened: float = began + self.last.get("seconds", 0)
         passed = max(0, time.time() - live["time"]) if running and "time" in live else 0
         self.now: float = max(live.get("clock", 0) + passed, self.last.get("at", 0))
 

@@ -53,7 +53,7 @@ def judge(record: Record, history: History) -> Json:
     """`tone` is good, warning, bad or neutral."""
     recent = record.rounds_back_from(record.round, _RECENT_ROUNDS)
     tone, title, detail, reasons = _progress(record, history, recent)
-    waited = record.now - record.last.get("at", record.began or 0)
+    waited = record.now - record.opened
     longest = max((a["at"] - b["at"] for a, b in pairwise(recent)), default=float("inf"))
     if record.ended:
         tone, title = "bad" if tone == "bad" else "neutral", "Finished"
@@ -68,7 +68,8 @@ def judge(record: Record, history: History) -> Json:
     elif is_blocked(record) or waited > max(10, _STALLED * longest):
         tone, title, reasons = "bad", "Stalled", []
         detail = f"Round {record.round + 1} has been open for {waited:,.0f} s."
-    return {"tone": tone, "title": title, "detail": detail, "reasons": causes(record) + reasons}
+    reasons = list(dict.fromkeys(causes(record) + reasons))
+    return {"tone": tone, "title": title, "detail": detail, "reasons": reasons}
 
 
 def main_metric(record: Record) -> tuple[str, str, float] | None:

@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias
 # The guard measures these parts of an update apart, since not every update carries them all.
 Section: TypeAlias = Literal["shallow", "deep", "statistics"]
 
+PAUSED = "`trisafed resume`: the run is paused"  # what a paused run says that it awaits
+
 
 @dataclass(frozen=True)
 class Task:
@@ -65,6 +67,14 @@ class Share:
 
 
 @dataclass(frozen=True)
+class RoundOpened:
+    """In a private run: somebody is connected, so the round's clock starts."""
+
+    at: float
+    kind: Literal["round_opened"] = "round_opened"
+
+
+@dataclass(frozen=True)
 class RoundClosed:
     round: int
     at: float
@@ -106,4 +116,6 @@ class Paused:
     kind: Literal["paused"] = "paused"
 
 
-Fact: TypeAlias = Task | TaskDropped | Update | RoundClosed | Ended | Restarted | Paused
+Fact: TypeAlias = (
+    Task | TaskDropped | Update | RoundOpened | RoundClosed | Ended | Restarted | Paused
+)

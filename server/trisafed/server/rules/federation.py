@@ -17,6 +17,7 @@ from trisafed.common.settings import Settings
 from trisafed.server.rules.claims import Report, check_update
 from trisafed.server.rules.closing import close_round
 from trisafed.server.rules.facts import (
+    PAUSED,
     Ended,
     Fact,
     Restarted,
@@ -86,6 +87,8 @@ class Federation:
             raise Refused("the run is over")
         task = self.state.tasks.get(update.client)
         if task is None or task.id != update.task:
+            if self.state.members.get(update.client, Member()).rolled_back == update.task:
+                raise Refused(f"task {update.task} was dropped when the run was rolled back")
             raise Refused(f"task {update.task} is not an open task of '{update.client}'")
         if not task.version <= update.version <= self.state.version:
             raise Refused(f"task {task.id} cannot have started from version {update.version}")
@@ -110,10 +113,10 @@ class Federation:
         is_paused = self.state.paused_at is not None
         if halt := self._halt or (None if is_paused else self._limit_reached(now)):
             return [self._close("end", now) if self._has_open_work() else Ended(*halt, now)]
-        if is_paused:
-            return []
         if self._roster.orphans:
             return [TaskDropped(name, "restarted", now) for name in self._roster.orphans]
+        if is_paused:
+            return []
         if self.state.began is None and len(self._roster.able) < self._schedule.min_clients:
             return []
         return self._advance(now)
@@ -185,7 +188,7 @@ class Federation:
         """What the run is waiting for, in words."""
         able, schedule = self._roster.able, self._schedule
         if self.state.paused_at is not None:
-            return "`trisafed resume`: the run is paused"
+            return PAUSED
         if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
         if training := sorted(self._roster.training):

@@ -9,19 +9,21 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from types import ModuleType
 
-from trisafed.common.errors import TrisaFedError
+from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Layout, Role, specs_of
 from trisafed.common.plugins import require_extra
 from trisafed.common.settings import Privacy, Settings
 from trisafed.server.rules.claims import Report
 from trisafed.server.rules.closing import close_round
-from trisafed.server.rules.facts import Fact, Update
+from trisafed.server.rules.facts import Fact, RoundOpened, Task, Update
 from trisafed.server.rules.federation import Federation
 from trisafed.server.rules.state import State
 
 _MARGIN = 1.001  # norms are summed in float32
+_IDS_A_ROUND = 2**32
 
 
 def _accountant() -> ModuleType:
@@ -57,6 +59,7 @@ def check_budget(privacy: Privacy) -> None:
 class PrivateFederation(Federation):
     def __init__(self, settings: Settings, state: State, layout: Layout) -> None:
         super().__init__(settings, state, layout)
+        Settings.model_validate(settings.model_dump())  # `model_copy` checks nothing
         self._privacy = settings.privacy
         self._length = settings.schedule.round_seconds or math.inf
         check_budget(self._privacy)
@@ -77,6 +80,12 @@ class PrivateFederation(Federation):
 
     def as_stored(self, update: Update) -> Update:
         return replace(update, examples=1, entropy=None, labels=None, metrics={})
+
+    def check(self, update: Update) -> Task:
+        task = super().check(update)
+        if not self.state.private_round_is_open:
+            raise Refused("no round is open; a private run opens one when a client is connected")
+        return task
 
     def awaiting(self) -> str:
         if self.state.paused_at is not None or self._timer() == math.inf:
@@ -99,21 +108,30 @@ class PrivateFederation(Federation):
     def epsilon(self) -> float:
         return epsilon_after(self.state.private_rounds, self._privacy)
 
+    # Only connections and the clock open and close rounds. Tasks and updates have no say.
+
     def _has_open_work(self) -> bool:
-        """A round that has given out tasks ends with noise, whether or not anyone answered."""
-        return bool(self.state.buffer or self.state.activated) and not self._is_spent()
+        """An open round ends with noise, whether or not anyone answered."""
+        return self.state.private_round_is_open
 
     def _timer(self) -> float:
-        # While nobody is connected no budget is spent. Who is connected is no secret.
-        is_open = self.state.began is not None and bool(self.present or self.state.buffer)
-        return self.state.opened + self._length if is_open else math.inf
+        return self.state.opened + self._length if self.state.private_round_is_open else math.inf
 
     def _advance(self, now: float) -> Sequence[Fact]:
-        if now >= self._timer():
+        if not self.state.private_round_is_open:
+            return [RoundOpened(now)] if self.present else []  # or no budget is spent
+        if now >= self._timer() and self.state.began is not None:
             return [self._close("timer", now)]
         # One task and one update a round, whatever became of them.
         names = sorted(self._roster.free - self.state.activated.keys() - self._roster.contributors)
         return self._tasks_for(names, now)
+
+    def _tasks_for(self, names: Sequence[str], now: float) -> list[Task]:
+        """Ids from one counter would show each client whether the others had finished."""
+        members, first = self.state.members, (self.state.version + 1) * _IDS_A_ROUND
+        newcomers = count(len(members))
+        numbers = {n: members[n].number if n in members else next(newcomers) for n in names}
+        return [self._task(first + number, name, now) for name, number in numbers.items()]
 
     def _close(self, cause: str, now: float) -> Fact:
         privacy, state = self._privacy, self.state

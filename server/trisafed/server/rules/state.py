@@ -8,6 +8,7 @@ from trisafed.server.rules.facts import (
     Paused,
     Restarted,
     RoundClosed,
+    RoundOpened,
     Section,
     Task,
     TaskDropped,
@@ -27,6 +28,7 @@ class Member:
     number: int = 0  # how many had one before it
     updates: int = 0
     discarded: int = 0
+    rolled_back: int | None = None  # the last of its tasks that a roll-back took away
     novelty: float = 0  # half of the SRE, or of the novelty, with which it got its last task
     last_task: int | None = None  # this and what follows describe its last accepted update
     last_round: int = 0
@@ -47,6 +49,7 @@ class State:
     ended: Ended | None = None
     paused_at: float | None = None
     private_rounds: int = 0  # a roll-back gives none of them back
+    private_round_is_open: bool = False
     tasks: dict[str, Task] = field(default_factory=dict)  # open ones, by client
     activated: dict[str, Task] = field(default_factory=dict)  # granted in the open round
     buffer: list[tuple[Task, Update]] = field(default_factory=list)
@@ -68,33 +71,58 @@ class State:
                 if self.began is None:
                     self.began = self.opened = fact.at
             case TaskDropped():
-                del self.tasks[fact.client]
+                task = self.tasks.pop(fact.client)
                 self.members[fact.client].discarded += fact.cause != "skipped"
+                if fact.cause == "rolled back":
+                    self.members[fact.client].rolled_back = task.id
             case Update():
                 self._accept(fact)
+            case RoundOpened():
+                self.private_round_is_open, self.opened = True, fact.at
             case RoundClosed():
-                self._note_peaks(fact)
-                self.version, self.opened = fact.round, fact.at
-                self.buffer, self.activated = [], {}
-                self.usual_freshness += (1 - _MEMORY) * (fact.freshness - self.usual_freshness)
-                self.private_rounds += bool(fact.noise)
-                self.bytes_up, self.bytes_down = fact.bytes_up, fact.bytes_down
+                self._close(fact)
             case Ended():
-                self.ended, self.tasks = fact, {}
+                self._deduct_pause(fact.at)
+                self.ended, self.tasks, self.paused_at = fact, {}, None
             case Paused(paused=True):
                 self.paused_at = fact.at
             case Paused():
-                self._resume(fact.at)
+                self._deduct_pause(fact.at)
+                self.paused_at = None
             case Restarted():
                 self.ended = None  # the new settings decide whether it is still over
                 self.next_task += _TASK_IDS_SKIPPED
+                if self.private_rounds or self.private_round_is_open:
+                    self._begin_round_again(fact.at)
 
-    def _resume(self, now: float) -> None:
+    def _close(self, closed: RoundClosed) -> None:
+        self._note_peaks(closed)
+        self._deduct_pause(closed.at)
+        for task, _ in self.buffer if closed.restores is not None else ():
+            self.members[task.client].discarded += 1
+        self.version, self.opened = closed.round, closed.at
+        self.buffer, self.activated = [], {}
+        self.usual_freshness += (1 - _MEMORY) * (closed.freshness - self.usual_freshness)
+        self.private_rounds += bool(closed.noise)
+        self.private_round_is_open = False
+        self.bytes_up, self.bytes_down = closed.bytes_up, closed.bytes_down
+
+    def _deduct_pause(self, now: float) -> None:
         """A pause counts towards no time limit."""
-        paused_at, self.paused_at = self.paused_at, None
-        if self.began is not None and paused_at is not None:
-            self.began += now - paused_at
-            self.opened = min(now, self.opened + now - paused_at)
+        if self.paused_at is None:
+            return
+        if self.began is not None:
+            self.began += now - self.paused_at
+            self.opened += now - self.paused_at
+        self.paused_at = now
+
+    def _begin_round_again(self, now: float) -> None:
+        """The clock goes on from the last fact, whose time may depend on a client's data."""
+        if self.began is not None:
+            self.began += now - self.opened
+        self.opened = now
+        if self.paused_at is not None:
+            self.paused_at = now
 
     def _note_peaks(self, closed: RoundClosed) -> None:
         norms = {task.id: update.norms for task, update in self.buffer}

@@ -36,6 +36,7 @@ class Folder:
             self._lock.acquire(timeout=0.5)  # `is_served` may hold it for an instant
         except Timeout:
             raise TrisaFedError(f"another server is using the state folder {self.path}") from None
+        remove_others(self.orders, "*", ())  # meant for a server that has gone
 
     def release(self) -> None:
         self._lock.release()

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.files import sync
 from trisafed.common.layout import Array, Layout
 from trisafed.server.learning.global_model import GlobalModel
 from trisafed.server.learning.optimizers import framework_of
@@ -108,6 +109,17 @@ class Run:
             return self.model.restore(self.kept_state(fact.restores))
         return self.model.step(fact, updates, self.folder.open_upload)
 
+    def kept_rounds(self) -> list[int]:
+        """The earlier rounds that a roll-back can go to."""
+        rounds = {*versions.kept_versions(self.folder.models), self._snapshot_version}
+        return sorted(rounds - {self.state.version})
+
+    def prepare_roll_back(self, round_number: int) -> None:
+        self.snapshot(thinning=False)  # so that it can be undone
+        # The journal is about to rely on this file, so it has to be sound and on the disk.
+        self.kept_state(round_number)
+        sync(self.folder.models)
+
     def kept_state(self, round_number: int) -> Any:
         return load_tree(
             self.folder.models / f"kept-{round_number}.safetensors", self.model.framework
@@ -137,7 +149,8 @@ class Run:
         )
         self.folder.remove_spares()  # nothing has needed these since the last snapshot
         previous = self.database.get("snapshot")
-        remove_others(models, "snapshot-*", {previous["file"]} if previous else ())
+        current = previous["file"] if previous else ""
+        versions.keep_older_snapshots(models, current, self._snapshot_version)
         if thinning and not self._restored:  # or the journal needs a kept version
             versions.make_room(models)
         save_tree(models / name, self.model.state(), self.model.framework)
@@ -147,11 +160,9 @@ class Run:
             self.database.set("snapshot", {"file": name, "state": _STATE.dump_python(self.state)})
             self.database.clear_facts()
         self._snapshot_version, self._restored = self.state.version, False
-        if previous and (replaced := previous["state"]["version"]) != self.state.version:
-            versions.keep(models / previous["file"], replaced)
+        versions.keep_older_snapshots(models, name, self.state.version)
         if thinning:
             versions.thin_out(models, self.keep_versions)
-        remove_others(models, "snapshot-*", {name})
         folded, self._folded, self._folded_bytes, self._facts = self._folded, [], 0, 0
         for update in folded:
             self.folder.retire_upload(update.file)

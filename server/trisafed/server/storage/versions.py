@@ -13,8 +13,13 @@ def kept_versions(models: Path) -> dict[int, Path]:
     return dict(sorted((int(name[1]), path) for name, path in names if name))
 
 
-def keep(snapshot: Path, round_number: int) -> None:
-    snapshot.replace(snapshot.with_name(f"kept-{round_number}.safetensors"))
+def keep_older_snapshots(models: Path, current: str, current_round: int) -> None:
+    """Also those that a crash left behind. Any others but the current one are deleted."""
+    for path in models.glob("snapshot-*"):
+        if (round_number := int(path.name.split("-")[1])) < current_round:
+            path.replace(path.with_name(f"kept-{round_number}.safetensors"))
+        elif path.name != current:
+            path.unlink()
 
 
 def thin_out(models: Path, most: int) -> None:
