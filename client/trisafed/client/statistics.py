@@ -13,6 +13,7 @@ from trisafed.common.layout import Array
 from trisafed.common.proto import federation_pb2 as pb
 
 _MOST_CLASSES_AS_FLOATS = 20
+_NOTABLE_CHANGE = 1 / 16  # of a site's labels
 
 
 @dataclass(frozen=True)
@@ -58,16 +59,47 @@ class Census:
         return pb.Report(examples=self.examples, sre=self.sre(trained_on, form))
 
     def sre(self, trained_on: "Census | None", form: str) -> float | None:
-        """How far the data has moved since it was trained on, to two digits. None if never."""
+        """How far the data has moved since it was trained on. None if never."""
         if trained_on is None:
             return None
         if self.counts and trained_on.counts:
-            return float(f"{self_relative_entropy(self.counts, trained_on.counts, form):.2g}")
+            bits = self_relative_entropy(self.counts, trained_on.counts, form)
+            # A finer value, or one that a single example can raise, would tell each new label.
+            fewest = min(sum(census.values()) for census in (self.counts, trained_on.counts))
+            return 0 if bits < 1 / fewest else 2.0 ** round(math.log2(bits))
         if self.examples and trained_on.examples:
             return 1 - min(self.examples, trained_on.examples) / max(
                 self.examples, trained_on.examples
             )
         return 0
+
+
+class Reporter:
+    """Reports for data that may change by one example at a time.
+
+    The very example at which the SRE took a step would pin the label counts down. So the SRE is
+    worked out anew only after a notable change.
+    """
+
+    def __init__(self, form: str) -> None:
+        self._form = form
+        self._trained_on: Census | None = None
+        self._counted: Census | None = None
+
+    def report(self, census: Census, trained_on: Census | None) -> pb.Report:
+        if trained_on != self._trained_on:
+            self._trained_on = self._counted = trained_on
+        if self._counted is None or _differs_notably(census, self._counted):
+            self._counted = census
+        return pb.Report(examples=census.examples, sre=self._counted.sre(trained_on, self._form))
+
+
+def _differs_notably(now: Census, then: Census) -> bool:
+    if not (now.counts and then.counts):
+        return True
+    labels = now.counts | then.counts
+    change = sum(abs(now.counts.get(label, 0) - then.counts.get(label, 0)) for label in labels)
+    return change >= _NOTABLE_CHANGE * sum(then.counts.values())
 
 
 def label_entropy(counts: dict[str, int]) -> float:

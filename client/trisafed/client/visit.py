@@ -16,7 +16,7 @@ from trisafed.client.encoder import Encoder
 from trisafed.client.link import Link
 from trisafed.client.memory import Memory
 from trisafed.client.replica import Replica
-from trisafed.client.statistics import Census
+from trisafed.client.statistics import Census, Reporter
 from trisafed.client.task import Task, plain_count, plain_metrics
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Role
@@ -51,7 +51,7 @@ class Visit:
     def join(self) -> str:
         """Returns the name that the server knows this client by."""
         welcome = self._take(timeout=None).welcome
-        self._sre_form, self._is_private = welcome.sre_form, welcome.private
+        self._reporter, self._is_private = Reporter(welcome.sre_form), welcome.private
         self._binding = Binding(self._model, layout_from_proto(welcome.groups))
         self._replica = Replica(self._binding)
         self._encoder = Encoder(self._binding, self._replica)
@@ -99,7 +99,7 @@ class Visit:
         started = time.monotonic()
         census = self._take_census()
         self._census_rest = max(_CENSUS_SECONDS, _CENSUS_REST * (time.monotonic() - started))
-        return census.report(trained_on, self._sre_form)
+        return self._reporter.report(census, trained_on)
 
     def _refresh_report(self) -> None:
         if (report := self._report(self._memory.trained_on)) != self._reported:
@@ -121,6 +121,9 @@ class Visit:
         census = self._take_census()
         submit = partial(self._push, message, census, self._binding.local_layers())
         skip = partial(self.link.send, pb.ClientMessage(skip=pb.Skip(task=message.id)))
+        if self._is_private and census.examples == 0:  # the server has not been told
+            skip()
+            return
         task = Task(message, self._replica, census, submit, skip)
         try:
             yield task

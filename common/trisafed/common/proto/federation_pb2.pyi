@@ -374,12 +374,15 @@ class Welcome(google.protobuf.message.Message):
       "symmetric"  (KL(p||q) + KL(q||p)) / 2 in bits, with 1 added to the count of every label
                    that occurs in either.
       "paper"      The sum of p * log2((p + 1) / (q + 1)).
-    Send it to two digits, for the same reason as UpdateChunk.Header.entropy.
+    Send the nearest power of two, or 0 if it is under 1/n for the smaller of the two totals n.
+    Work it out anew only once 1/16 of the labels have changed. Finer or more frequent values
+    would give the label counts away.
     Without labels it is |n_now - n_then| / max(n_now, n_then), of the example counts.
     """
     private: builtins.bool
     """The run is differentially private, and the server drops what would tell of a client's data.
     So send empty Reports, no Score, and updates with 1 example and no entropy, labels or metrics.
+    Without data, stay connected and Skip each task.
     """
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
@@ -439,7 +442,7 @@ class Task(google.protobuf.message.Message):
     TRAINING_FIELD_NUMBER: builtins.int
     AWAIT_TURN_FIELD_NUMBER: builtins.int
     id: builtins.int
-    """Grows, and is never reused."""
+    """Grows for each client, and is never reused."""
     round: builtins.int
     """The round that was open when the task was granted, from 1."""
     codec: builtins.str
