@@ -110,19 +110,17 @@ def test_noise_is_new_in_each_run_and_round_but_the_same_in_a_replay(lab):
 
 
 def test_the_budget_ends_the_run_whatever_restarts_and_roll_backs_there_are(lab):
-    settings = private(epsilon=2, rounds=4) | {"schedule.round_seconds": 0.3}
+    settings = private(epsilon=2, rounds=4) | {"schedule.round_seconds": 0.5}
     server = lab.server(three, settings=settings)
     visitor = RawClient(server.address, "a", three())
     visitor.task()
     visitor.close()
-    wait_for(
-        lambda: server.status()["round"] and server.status()["awaiting"].startswith("a client")
-    )
-    spent = server.status()["epsilon"]
+    server.wait_for_log("a left")
+    server.wait_for_log("round 1:")
     give_order(server.state, "rollback", 0)
     server = server.restart()
     assert server.address
-    assert server.status()["epsilon"] == spent
+    assert server.status()["epsilon"] == server.rounds()[-2]["epsilon"]
 
     server.client("b", three, lambda task, _: task.skip()).result()
     server.result()
