@@ -138,7 +138,7 @@ def attacks(data):
         "trisafed",
         {"optimizer.name": "fedavg", "weighting.guard": False},
     )
-    clean = _scenario("default", data["fashion-mnist"], seconds=200, score_every=10)
+    clean = _scenario("default", data["fashion-mnist"], seconds=150, score_every=5)
     yield "attack-none", Experiment(clean, defences, (0,))
     for kind in ("sign", "scale", "labels"):
         yield f"attack-{kind}", Experiment(clean.changed(attack={"kind": kind}), defences, (0,))
@@ -146,5 +146,5 @@ def attacks(data):
 
 def privacy(data):
     scenario = _scenario("private", data["fashion-mnist"])
-    budgets = {f"ε = {epsilon}": {"privacy.epsilon": epsilon} for epsilon in (1, 3, 8)}
+    budgets = {f"ε = {epsilon}": {"privacy.epsilon": epsilon} for epsilon in (1, 3, 8, 1000)}
     yield "privacy", Experiment(scenario, _default_with(budgets), (0,))

@@ -104,7 +104,7 @@ def test_a_missing_extra_says_how_to_install_it(lab):
         sys.argv = ["trisafed", "server", "--model", "cnn", "--set", "observe.tensorboard=logs"]
         main()
 
-    assert "pip install 'trisafed[tensorboard]'" in lab.spawn(without_tensorboard).error()
+    assert 'pip install ".[tensorboard]"' in lab.spawn(without_tensorboard).error()
 
 
 def test_a_client_logs_json_to_its_last_line(lab):

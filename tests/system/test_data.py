@@ -67,8 +67,8 @@ def test_an_idle_client_whose_data_changes_goes_first(lab):
     assert server.wait() == 0
     (task,) = server.rounds()[4]["activated"]
     assert task["client"] == newest
-    # From (4/5, 1/5) to (4/9, 5/9), smoothed: 16/45 · log2(5) / 2 = 0.413.
-    assert task["sre"] == 0.41
+    # From (4/5, 1/5) to (4/9, 5/9), smoothed: 16/45 · log2(5) / 2 = 0.413, told as ½.
+    assert task["sre"] == 0.5
 
 
 def site(lab, server, name, model, data, *flags):

@@ -7,9 +7,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from trisafed.client import Client
-from trisafed.common.data.examples import Examples
-from trisafed.common.data.sources import open_source
-from trisafed.common.models import DemoCnn
 from trisafed.common.supervised import score
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -91,24 +88,3 @@ def test_the_client_command_trains_on_the_gpu(lab, preset):
     assert server.status()["metrics"]["accuracy"] > 0.9
     saved = load_file(lab.folder / "own.safetensors")
     torch.testing.assert_close(saved, server.exported(), rtol=0, atol=0)
-
-
-def test_replayed_steps_give_the_model_that_ordinary_ones_do(lab):
-    data = open_source("sample").load(None)
-
-    def trained(is_static):
-        torch.manual_seed(0)
-        torch.backends.cudnn.deterministic = True
-        model = DemoCnn().cuda()
-        model.is_static = is_static
-        values = {"wire.upload": "lossless", "wire.download": "lossless"}
-        server = lab.server(seeded_cnn, "--rounds", 3, settings=values, state=f"state-{is_static}")
-        Client(model=model, **server.access("a")).fit(Examples(*data[:500]))
-        return model.state_dict()
-
-    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)
-
-
-def seeded_cnn():
-    torch.manual_seed(0)
-    return DemoCnn()

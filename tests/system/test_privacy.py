@@ -142,7 +142,6 @@ def test_sites_have_no_say_in_classes_or_columns(lab):
 def test_the_demo(lab):
     settings = private(epsilon=8, clients=2, rounds=2) | {
         "schedule.round_seconds": 0.5,
-        "schedule.concurrency": "none",
     }
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     demo = lab.run("demo", "--clients", 2, "--json", *flags)

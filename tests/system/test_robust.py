@@ -28,11 +28,11 @@ def build():
     return model
 
 
-def push(client, task, value, codec, examples=1):
+def push(client, task, value, codec, examples=1, buffers=True):
     """Adds `value` to the first element of each layer, and sets the buffers from it."""
     parts, pieces = [], []
     for index, group in enumerate(client.groups):
-        if index in task.groups or group.role != pb.Tensor.TRAINED:
+        if index in task.groups or (buffers and group.role != pb.Tensor.TRAINED):
             values = np.zeros(group.size, group.dtype)
             values[0] = 2**53 + abs(value) if group.role == pb.Tensor.COUNTER else value
             parts.append(pb.Part(group=index, codec=codec if group.roundable else "lossless"))
@@ -65,7 +65,7 @@ def test_partial_and_compressed_updates_and_buffers(lab, method, of_five, of_fou
     tasks = {client: client.task() for client in (a, b, c, e)}
     model = server.exported()
     assert [model[name][0] for name in ("early", "late", "mean")] == pytest.approx(
-        [of_five, 0, of_five]
+        [of_five, 0, min(of_five, 7 / 3)]  # under Krum, buffers take the trimmed mean
     )
     assert model["steps"].item() == 2**53 + steps
 
@@ -111,3 +111,15 @@ def test_many_updates_in_any_order_and_in_bounded_memory(monkeypatch, method):
     assert np.allclose(-whole, expected[method], atol=1e-5)
     assert np.array_equal(whole, in_passes)
     assert peak < 5 * 2**19
+
+
+@pytest.mark.parametrize("method", ["median", "multi_krum"])
+def test_one_client_alone_cannot_set_a_buffer(lab, method):
+    settings = {"aggregation.name": method}
+    server = lab.server(build, "--preset", "fedavg", "--min-clients", 3, settings=settings)
+    clients = [RawClient(server.address, name, build()) for name in "abc"]
+    for number, client in enumerate(clients):
+        push(client, client.task(), 5, "lossless", buffers=number == 0)
+    clients[0].task()
+    model = server.exported()
+    assert (model["early"][0], model["mean"][0], model["steps"]) == (5, 0, 0)

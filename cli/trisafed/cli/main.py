@@ -265,8 +265,9 @@ def demo(
 ) -> None:
     """Train a real federation on this machine: a server and client processes."""
     flags = {"stop.rounds": rounds, "stop.seconds": seconds}
-    # Fewer slots than clients, or there would be nothing to select.
-    defaults = {"schedule.min_clients": clients, "schedule.concurrency": max(2, clients * 3 // 4)}
+    defaults = {"schedule.min_clients": clients}
+    if not settings_from(preset, config, assignments, flags).privacy.epsilon:
+        defaults["schedule.concurrency"] = max(2, clients * 3 // 4)  # so that it has to select
     settings = settings_from(preset, config, assignments, flags, defaults)
     process.exit_cleanly_on_sigterm()
     from trisafed.cli.demo.run import run_demo

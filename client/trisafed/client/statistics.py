@@ -55,9 +55,6 @@ class Census:
             return None
         return min(round(4 * label_entropy(self.counts)) / 4, math.log2(len(self.counts)))
 
-    def report(self, trained_on: "Census | None", form: str) -> pb.Report:
-        return pb.Report(examples=self.examples, sre=self.sre(trained_on, form))
-
     def sre(self, trained_on: "Census | None", form: str) -> float | None:
         """How far the data has moved since it was trained on. None if never."""
         if trained_on is None:

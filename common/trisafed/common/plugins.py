@@ -53,6 +53,10 @@ def choose(setting: str, name: str, built_in: Mapping[str, T]) -> T:
     return built_in[name]
 
 
+def missing_extra(extra: str, purpose: str) -> TrisaFedError:
+    return TrisaFedError(f'{purpose} needs an extra: in a clone, pip install ".[{extra}]"')
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise TrisaFedError(f'{purpose} needs an extra: in a clone, pip install ".[{extra}]"')
+        raise missing_extra(extra, purpose)

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from trisafed.client.statistics import Census
+from trisafed.client.statistics import Census, Reporter
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Array
 from trisafed.common.settings import Settings
@@ -34,6 +34,7 @@ _FAILURES_IN_A_ROW = 200
 class _Device:
     number: int
     name: str
+    reporter: Reporter
     session: int = 0  # odd while it is on
     held: frozenset[bytes] = frozenset()
     trained_on: Census | None = None
@@ -59,7 +60,10 @@ class Engine:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._fleet, self._rules = stage, stage.fleet, stage.hub.rules
-        self._devices = [_Device(*entry) for entry in enumerate(stage.fleet.names)]
+        self._devices = [
+            _Device(*entry, Reporter(stage.settings.selection.sre))
+            for entry in enumerate(stage.fleet.names)
+        ]
         self._by_name = {device.name: device for device in self._devices}
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
@@ -173,8 +177,7 @@ class Engine:
         return Census(len(indices)) if targets is None else Census.of(targets[indices])
 
     def _report(self, device: _Device) -> Report:
-        form = self._stage.settings.selection.sre
-        return report_from_proto(self._census(device).report(device.trained_on, form))
+        return report_from_proto(device.reporter.report(self._census(device), device.trained_on))
 
     # Tasks
 

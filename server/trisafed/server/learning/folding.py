@@ -48,8 +48,10 @@ class Folding:
         if self._closed.noise_key:
             # Every trained group, whoever carried it, and no buffer: nothing else is clipped.
             self._terms = {index: self._terms.get(index, []) for index in self._trained()}
-        elif self._settings.aggregation.name == "multi_krum":
-            self._keep_krums_choice()
+        elif (rule := self._settings.aggregation.name) != "mean":
+            self._drop_buffers_that_few_changed()
+            if rule == "multi_krum":
+                self._keep_krums_choice()
         # Made anew each round, so as to be gone by the time that the new version is encoded.
         gradients = {
             i: np.empty_like(self._weights[i]) for i in self._trained() if i in self._terms
@@ -61,7 +63,7 @@ class Folding:
                     partial(self._noised_sum, index, terms, gradients[index]), group.pieces(), group
                 )
                 _clear_gaps(group, gradients[index])
-            elif self._settings.aggregation.name in ("median", "trimmed_mean"):
+            elif self._takes_middle(group):
                 for piece in group.pieces():  # in turn, since each takes much memory
                     self._middle(index, terms, gradient, piece)
             else:
@@ -76,14 +78,27 @@ class Folding:
     def _origin(self, index: int, piece: slice) -> Array | None:
         return self._origins[index][piece] if self._origins else None
 
+    def _takes_middle(self, group: Group) -> bool:
+        """Krum judges by trained values, so it cannot vouch for buffers."""
+        rule = self._settings.aggregation.name
+        return rule != "mean" and (rule != "multi_krum" or group.role is not Role.TRAINED)
+
+    def _drop_buffers_that_few_changed(self) -> None:
+        """Those who left a buffer as it was have a say too."""
+        counted = sum(bool(share.weight) for share in self._closed.shares)
+        self._terms = {
+            index: terms
+            for index, terms in self._terms.items()
+            if self._layout[index].role is Role.TRAINED or 2 * len(terms) > counted
+        }
+
     def _keep_krums_choice(self) -> None:
         trained = {index: self._terms[index] for index in self._trained() if index in self._terms}
         rejects = krum_rejects(trained, self._origins, self._settings.aggregation)
-        kept = {
-            index: [term._replace(weight=1) for term in terms if term.task not in rejects]
-            for index, terms in self._terms.items()
-        }
-        self._terms = {index: terms for index, terms in kept.items() if terms}
+        for index, terms in trained.items():
+            self._terms[index] = [t._replace(weight=1) for t in terms if t.task not in rejects]
+            if not self._terms[index]:
+                del self._terms[index]
 
     def _mean(
         self, index: int, terms: Sequence[Term], gradient: Array | None, piece: slice

@@ -9,15 +9,14 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.plugins import missing_extra
 from trisafed.server.observing.record import PAGE, SOURCES, Json, read, summarize
 
 try:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 except ImportError:
-    raise TrisaFedError(
-        "TensorBoard curves need the tensorboard extra: pip install 'trisafed[tensorboard]'"
-    ) from None
+    raise missing_extra("tensorboard", "writing TensorBoard curves") from None
 
 _FIGURES = ("updates", "staleness", "step", "bytes_up", "bytes_down", "epsilon")
 
