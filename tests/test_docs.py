@@ -6,7 +6,7 @@ from tests.harness import ROOT
 from trisafed.common.configuration import flatten, load_settings
 from trisafed.common.settings import Settings
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")]
 
 
 def test_the_reference_gives_every_setting_with_its_default():

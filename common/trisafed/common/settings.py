@@ -16,6 +16,8 @@ from pydantic import (
     model_validator,
 )
 
+from trisafed.common.plugins import suggestion
+
 
 def _split_commas(value: object) -> object:
     if isinstance(value, str | int | float):
@@ -28,6 +30,14 @@ def check_address(address: str) -> str:
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"'{address}' is not an address of the form HOST:PORT")
     return address
+
+
+def _known_codec(name: str) -> str:
+    from trisafed.common.codecs import CODECS  # numpy, which most commands do without
+
+    if name.lower() not in CODECS:
+        raise ValueError(suggestion(name, CODECS))
+    return name.lower()
 
 
 Address = Annotated[str, AfterValidator(check_address)]
@@ -157,8 +167,14 @@ class Averaging(Section):
 
 
 class Wire(Section):
-    upload: Literal["lossless", "int8", "int4", "topk"] = "int4"
-    download: Literal["lossless", "int8", "int4"] = "int8"
+    upload: Annotated[str, AfterValidator(_known_codec)] = "int4"
+    download: Annotated[str, AfterValidator(_known_codec)] = "int8"
+
+    @model_validator(mode="after")
+    def _downloads_are_whole(self) -> Self:
+        if self.download == "topk":
+            raise ValueError("wire.download cannot be topk, which is for uploads only")
+        return self
 
 
 class Train(Section):

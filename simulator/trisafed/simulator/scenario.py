@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from trisafed.common.configuration import flatten, load_settings, read_toml
@@ -22,6 +23,7 @@ from trisafed.common.plugins import suggestion
 from trisafed.common.settings import Section, Settings, Share
 
 SHIPPED = Path(__file__).with_name("scenarios")
+_MOST_EXAMPLES = 200_000_000
 
 T = TypeVar("T")
 
@@ -113,6 +115,14 @@ class Scenario(Section):
     settings: dict[str, Any] = Field(default_factory=dict)
     contenders: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        own = self.partition.examples[1] if self.partition.examples else 0
+        new = self.drift.examples * self.drift.share if self.drift else 0
+        if self.devices * (own + new) > _MOST_EXAMPLES:
+            raise ValueError(f"its devices would hold over {_MOST_EXAMPLES:,} examples in all")
+        return self
+
     def changed(self, **values: object) -> "Scenario":
         """A checked copy. Values of None are left out."""
         given = {key: value for key, value in values.items() if value is not None}
@@ -167,6 +177,9 @@ def _validate(values: Mapping[str, object], source: str) -> Scenario:
     except ValidationError as error:
         # A misspelt key is also a missing one, and the better thing to say.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    message = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        raise TrisaFedError(f"{source}: {message}")
     path = [str(step) for step in first["loc"][:2]]
     if first["type"] == "extra_forbidden":
         key = ".".join(path)
@@ -174,7 +187,6 @@ def _validate(values: Mapping[str, object], source: str) -> Scenario:
     key = ".".join(path) if ".".join(path) in _keys() else path[0]
     if first["type"] == "missing" and len(first["loc"]) <= 2:
         raise TrisaFedError(f"{source}: {key} is missing")
-    message = first["msg"].removeprefix("Value error, ")
     raise TrisaFedError(f"{source}: {key} cannot be {first['input']!r}: {message}")
 
 

@@ -36,7 +36,7 @@ class Trial:
         scenario = self.scenario.model_dump(exclude={"settings", "contenders", "target"})
         settings = as_simulated(self.settings, self.scenario, self.seed).model_dump(mode="json")
         parts = [version("trisafed"), json.dumps([scenario, settings, self.seed], sort_keys=True)]
-        for spec in re.findall(r'"([A-Za-z_][\w.]*:[\w.]+)"', parts[1]):
+        for spec in re.findall(r'"([A-Za-z_][\w.]*:[A-Za-z_][\w.]*)"', parts[1]):
             module = inspect.getmodule(load_callable(spec))
             parts.append(inspect.getsource(module) if module else spec)
         data = Path(self.scenario.data).expanduser()

@@ -18,6 +18,8 @@ import torch
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.plugins import require_extra
 
+_IDLE_SECONDS = 120  # so that the workers of a killed simulation do not stay for ever
+
 
 @dataclass(frozen=True)
 class Machines:
@@ -88,7 +90,9 @@ def workers(make: Callable[[], object], machines: Machines, most: int) -> Iterat
     elif (count := min(machines.workers or loky.cpu_count(), most)) == 1:
         yield partial(_Deferred, _Worker(make).call)
     else:
-        pool = loky.ProcessPoolExecutor(count, initializer=_start, initargs=(make,))
+        pool = loky.ProcessPoolExecutor(
+            count, timeout=_IDLE_SECONDS, initializer=_start, initargs=(make,)
+        )
         try:
             yield partial(pool.submit, _call)
         finally:
