@@ -100,6 +100,7 @@ def test_a_scenario_extends_another_and_its_settings_rank_above_the_preset(tmp_p
         ("settings.train.lrr = 1", "did you mean 'train.lr'"),
         ('extends = "defalt"', "did you mean 'default'"),
         ("devices = 1000000\npartition.examples = 1000", "over 200,000,000 examples"),
+        ("partition.alpha = 1", "needs partition.kind = 'dirichlet'"),
         ("devices = ", "cannot read"),
     ],
 )

@@ -159,6 +159,9 @@ def load_scenario(source: str | Path = "default") -> Scenario:
         merges = isinstance(value, dict) and isinstance(base.get(key), dict) and key != "contenders"
         base[key] = base[key] | value if merges else value
     scenario = _validate(base, str(source))
+    for key, kind in (("alpha", "dirichlet"), ("classes", "classes")):
+        if key in values.get("partition", ()) and scenario.partition.kind != kind:
+            raise TrisaFedError(f"{source}: partition.{key} needs partition.kind = '{kind}'")
     for contender in (None, *scenario.contenders):
         scenario.settings_for(contender)  # a misspelt key should show now
     return scenario
