@@ -90,6 +90,9 @@ def ablations(data):
         "24 slots, buffer 8": {"schedule.concurrency": 24, "schedule.buffer": 8},
     }
     yield "ablation", Experiment(_scenario("default", fashion, seconds=120), _default_with(changes))
+    mlp = _scenario("default", fashion, model="benchmarks.study.models:deep_mlp", seconds=120)
+    choices = {name: changes[name] for name in ("trisafed", "MLU by rounds", "no MLU")}
+    yield "layers", Experiment(mlp, _default_with(choices))
     ten = _scenario("slow-classes", fashion, devices=10, seconds=200)
     yield "slow-classes", Experiment(ten, _default_with({"trisafed": {}} | unbalanced))
     selectors = {
