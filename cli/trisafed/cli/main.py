@@ -25,6 +25,7 @@ from trisafed.cli.options import (
     State,
     settings_from,
 )
+from trisafed.common.constants import GIVE_UP_SECONDS
 from trisafed.common.errors import TrisaFedError
 
 
@@ -112,7 +113,7 @@ def client(
     state: DeviceState = None,
     give_up_after: Annotated[
         float, Option(metavar="SECONDS", min=0, help="How long the server may be out of reach.")
-    ] = 86400,
+    ] = GIVE_UP_SECONDS,
     insecure: Annotated[bool, Option("--insecure", help="No TLS and no invite.")] = False,
     server: Annotated[str | None, Option(metavar="HOST:PORT", help="With --insecure.")] = None,
     name: Annotated[str | None, Option(help="With --insecure.")] = None,

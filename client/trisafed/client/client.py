@@ -7,12 +7,13 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
-from trisafed.client.connection import GIVE_UP_SECONDS, Connection
+from trisafed.client.connection import Connection
 from trisafed.client.memory import default_folder
 from trisafed.client.statistics import Census
 from trisafed.client.task import Task
 from trisafed.client.trainer import train
 from trisafed.client.visit import Visit
+from trisafed.common.constants import GIVE_UP_SECONDS
 from trisafed.common.data.examples import targets_of
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.supervised import Evaluate, Loss, size_of, standard_loss

@@ -35,7 +35,6 @@ _FINAL: dict[grpc.StatusCode, type[TrisaFedError]] = {
     grpc.StatusCode.UNIMPLEMENTED: TrisaFedError,
 }
 _REMINDER_SECONDS = 60
-GIVE_UP_SECONDS = 86400.0
 
 
 class Closed(Exception):

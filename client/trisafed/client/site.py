@@ -9,8 +9,9 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from torch.utils.data import Dataset
 
 from trisafed.client.client import Client
-from trisafed.client.connection import GIVE_UP_SECONDS, Connection
+from trisafed.client.connection import Connection
 from trisafed.client.memory import default_folder
+from trisafed.common.constants import GIVE_UP_SECONDS
 from trisafed.common.data.examples import hold_out
 from trisafed.common.data.schema import Schema
 from trisafed.common.data.sources import Source

@@ -17,11 +17,11 @@ from rich.live import Live
 from trisafed.cli.demo.display import Progress
 from trisafed.cli.demo.fleet import plan_fleet, run_device
 from trisafed.cli.demo.processes import Processes
-from trisafed.common.data.examples import Examples, hold_out
-from trisafed.common.data.sources import open_source
+from trisafed.common.data.examples import Examples
+from trisafed.common.data.sources import load_train_and_test
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.models import DemoCnn
-from trisafed.common.settings import Server, Settings, Stop
+from trisafed.common.settings import Data, Server, Settings, Stop
 from trisafed.common.supervised import score
 from trisafed.common.text import byte_count
 from trisafed.server.daemon import serve
@@ -80,16 +80,10 @@ def run_demo(
 
 
 def load_images(data: str) -> tuple[Examples, Examples]:
-    train, test = (open_source(data, split=split).load(None) for split in ("train", "test"))
-    if (
-        not isinstance(train, Examples)
-        or train.inputs.dim() != 4
-        or train.targets.is_floating_point()
-    ):
+    train, test, _ = load_train_and_test(data, None, Data())
+    if not (isinstance(train, Examples) and train.are_classified_images):
         raise TrisaFedError(f"the demo needs images with classes, and '{data}' holds none")
-    if not isinstance(test, Examples) or torch.equal(train.inputs, test.inputs):
-        train, test = hold_out(train, 0.15)  # the source has no test part
-    assert isinstance(train, Examples) and isinstance(test, Examples)
+    assert isinstance(test, Examples)
     return train, test
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
+from trisafed.common.constants import GOLDEN_RATIO
 from trisafed.common.errors import TrisaFedError
 
-GOLDEN_RATIO = (5**0.5 - 1) / 2
 EVERYTHING = slice(None)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from trisafed.common.constants import GOLDEN_RATIO
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Layout, Role, TensorSpec, plain_name
 from trisafed.common.plugins import suggestion
@@ -12,7 +13,6 @@ from trisafed.common.settings import Layers
 from trisafed.server.rules.facts import Task
 from trisafed.server.rules.state import State
 
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly
 _LEAST_CHANGE = 0.25  # of the mean
 
 
@@ -38,7 +38,7 @@ def carried(
     groups = tuple(
         index
         for index, rate in travel_rates(sizes, state.moves, settings.full / settings.phase).items()
-        if (turn * rate + (start + index) * _GOLDEN_RATIO) % 1 < rate
+        if (turn * rate + (start + index) * GOLDEN_RATIO) % 1 < rate
     )
     return (True, ()) if len(groups) == len(sizes) else (False, groups)
 
