@@ -34,6 +34,15 @@ def crashing():
     os._exit(9)
 
 
+def quitting():
+    sys.exit()
+
+
+def asking():
+    threading.Thread(target=threading.Event().wait).start()
+    return torch.nn.ParameterDict({input(): torch.zeros(1)})
+
+
 def wide():
     return torch.nn.ParameterDict({"w": torch.zeros(2**22 + 128)})
 
@@ -47,7 +56,8 @@ def start(tmp_path):
         command = [sys.executable, "-m", "trisafed.cli", "server", "--insecure", *flags]
         command += ["--listen", "127.0.0.1:0", "--state", tmp_path / "state"]
         command += ["--model", f"tests.system.test_lean_server:{build.__name__}"]
-        servers.append(subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True))
+        pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+        servers.append(subprocess.Popen(command, cwd=ROOT, text=True, **pipes))
         return servers[-1]
 
     yield start
@@ -73,7 +83,18 @@ def test_a_server_founds_trains_and_resumes_without_loading_torch(start, tmp_pat
     assert "holds a run of another model" in start(wide, "--preset", "fedavg").stderr.read()
 
 
-@pytest.mark.parametrize(("build", "cause"), [(broken, "no such backbone"), (crashing, "status 9")])
+def test_a_build_may_read_stdin_and_leave_a_thread_running(start, tmp_path):
+    server = start(asking)
+    print("typed", file=server.stdin, flush=True)
+    assert any("listening on" in line for line in server.stderr)
+    export(tmp_path / "state", tmp_path / "out.safetensors")
+    assert list(load_file(tmp_path / "out.safetensors")) == ["typed"]
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [(broken, "no such backbone"), (crashing, "status 9"), (quitting, "status 0")],
+)
 def test_a_model_that_cannot_be_built_gives_one_message(start, build, cause):
     server = start(build)
     (message,) = server.stderr.read().splitlines()

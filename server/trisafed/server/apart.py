@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -19,7 +20,7 @@ import numpy as np
 from trisafed.common.data.schema import Schema
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout, TensorSpec, specs_of
-from trisafed.common.settings import Settings
+from trisafed.common.settings import Layers, Settings
 from trisafed.server.origin import LAYOUT
 
 
@@ -57,32 +58,34 @@ class BuiltApart:
         self._weights = []
 
     def _ask(self, answer: BinaryIO, with_weights: bool) -> None:
+        spec, layers = self._settings.server.model or "", self._settings.layers.model_dump_json()
         builder = subprocess.run(
-            [sys.executable, "-m", __name__, *["--weights"] * with_weights],
-            input=self._settings.model_dump_json().encode(),
+            # Without -P, a file of the current folder could stand in for a standard module.
+            [sys.executable, "-P", "-m", __name__, spec, layers, *["--weights"] * with_weights],
             stdout=answer,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
-        if builder.returncode:
-            spec = self._settings.server.model
-            raise TrisaFedError(f"building '{spec}' ended with exit status {builder.returncode}")
+        if builder.returncode == -signal.SIGINT:
+            raise KeyboardInterrupt
         answer.seek(0)
-        if isinstance(outcome := json.loads(answer.readline()), str):
+        if builder.returncode or not (line := answer.readline()):
+            raise TrisaFedError(f"building '{spec}' ended with exit status {builder.returncode}")
+        if isinstance(outcome := json.loads(line), str):
             raise TrisaFedError(outcome)
         self._layout = LAYOUT.validate_python(outcome)
         if with_weights:
             self._weights = [np.fromfile(answer, group.dtype, group.size) for group in self._layout]
 
 
-def _answer(out: BinaryIO, settings: Settings, with_weights: bool) -> None:
+def _answer(out: BinaryIO, spec: str, layers: Layers, with_weights: bool) -> None:
     """One line of JSON, which is the layout or an error's message, and then each group's bytes."""
     from trisafed.common.models import build_model
     from trisafed.common.tensors import describe, read_pieces, tensors_by_group
     from trisafed.server.learning.planning import plan_layout
 
     try:
-        module = build_model(settings.server.model or "")
-        layout = plan_layout(describe(module), settings.layers)
+        module = build_model(spec)
+        layout = plan_layout(describe(module), layers)
     except TrisaFedError as error:
         out.write(json.dumps(str(error)).encode())
         return
@@ -92,8 +95,18 @@ def _answer(out: BinaryIO, settings: Settings, with_weights: bool) -> None:
         out.writelines(values.data for _, values in read_pieces(group, tensors))
 
 
-if __name__ == "__main__":
+def _main(spec: str, layers: str, *flags: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with os.fdopen(os.dup(1), "wb") as private_stdout:
-        os.dup2(2, 1)  # the user's code may print
-        _answer(private_stdout, Settings.model_validate_json(input()), "--weights" in sys.argv)
+    try:
+        with os.fdopen(os.dup(1), "wb") as private_stdout:
+            os.dup2(2, 1)  # the user's code may print
+            _answer(private_stdout, spec, Layers.model_validate_json(layers), "--weights" in flags)
+    except OSError as error:
+        sys.exit(f"cannot write to the state folder: {error}")
+    if threading.active_count() > 1:  # Python would wait for what the user's code has left running
+        sys.stdout.flush()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -81,7 +81,8 @@ class Transfers:
                 if isinstance(outcome, Task):
                     if not pieces:
                         await turn.take()
-                        await context.send_initial_metadata(())
+                        with turn.waiting_for_client():
+                            await context.send_initial_metadata(())
                     update = await self._receive(update, outcome, pieces, requests, context)
                     turn.hand_on()
                     outcome = await self._worker.call(coordinator.accept, update, report)
