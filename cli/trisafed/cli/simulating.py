@@ -1,6 +1,7 @@
 """`trisafed simulate` and `trisafed compare`."""
 
 import json
+import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from trisafed.cli import process
 from trisafed.cli.options import (
     DATA,
     AsJson,
@@ -48,6 +48,11 @@ Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 _USUAL_RIVALS = ["trisafed", "fedavg", "fedyogi", "fedbuff"]
 
 
+def _fail_cleanly_on_sigterm() -> None:
+    """Unlike a server that is stopped, this has not done its job."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
 def _progress() -> "Progress":
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
@@ -78,7 +83,7 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Run a federation in virtual time, with the real server's rules and the real training."""
-    process.exit_cleanly_on_sigterm()
+    _fail_cleanly_on_sigterm()
     from trisafed import simulator
     from trisafed.server.rules.facts import Fact, RoundClosed
 
@@ -111,7 +116,8 @@ def simulate(
     print(f"Devices sent {byte_count(final.bytes_up)} and received {byte_count(final.bytes_down)}.")
     if reached := result.reached(scenario.target):
         traffic = byte_count(reached.bytes_up + reached.bytes_down)
-        print(f"It reached {scenario.target:g} after {reached.seconds:.0f} s and {traffic}.")
+        goal = f"{result.metric} {scenario.target:g}"
+        print(f"It reached {goal} after {reached.seconds:.0f} s and {traffic}.")
     print(f"The run ended: {result.ended}.")
 
 
@@ -140,7 +146,7 @@ def compare(
     device: Device = "cpu",
 ) -> None:
     """Simulate several presets over several seeds, and write a table, CSV and plots."""
-    process.exit_cleanly_on_sigterm()
+    _fail_cleanly_on_sigterm()
     from trisafed import simulator
     from trisafed.simulator.comparison import table, write_csv
     from trisafed.simulator.plots import AXES, plot

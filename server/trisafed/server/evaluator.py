@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout
 from trisafed.common.supervised import Evaluate
 from trisafed.common.tensors import tensors_by_group, write_group
@@ -26,5 +27,8 @@ class Evaluator:
             write_group(group, array, targets)
         scripted = isinstance(self.module, torch.jit.ScriptModule)  # these take no hooks
         with nullcontext() if scripted else self.module.register_forward_pre_hook(before_batch):
-            examples, metrics = self.evaluate(self.module)
+            result = self.evaluate(self.module)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TrisaFedError("evaluate must return an example count and a dict of metrics")
+        examples, metrics = result
         return int(examples), usable_metrics({key: float(value) for key, value in metrics.items()})

@@ -1,5 +1,6 @@
 """Scoring the model as virtual time passes."""
 
+import logging
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -12,6 +13,8 @@ from trisafed.simulator.hub import Hub
 from trisafed.simulator.result import Point
 from trisafed.simulator.scenario import Scenario
 from trisafed.simulator.workers import Submit
+
+log = logging.getLogger("trisafed")
 
 
 class Curve:
@@ -53,7 +56,9 @@ class Curve:
             weights = self._best[1]
         self._collect()
         final = replace(point, metrics=dict(self._submit("score", weights, None).result()))
-        return final, weights, self._board.metric(_as_score(final))
+        if (metric := self._board.metric(_as_score(final))) not in final.metrics:
+            log.warning("the final score has no usable '%s'", metric)
+        return final, weights, metric
 
     def _collect(self) -> None:
         if self._open is None:

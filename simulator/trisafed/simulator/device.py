@@ -1,15 +1,15 @@
 """A worker that plays any device, with the client's own code."""
 
 import copy
-import random
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from trisafed.client.binding import Binding
@@ -18,6 +18,7 @@ from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census
 from trisafed.client.task import Task
 from trisafed.common.data.examples import Examples, select
+from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout
 from trisafed.common.models import move_to
 from trisafed.common.proto import federation_pb2 as pb
@@ -26,6 +27,7 @@ from trisafed.server.evaluator import Evaluator
 from trisafed.simulator.attacks import corrupt, mislabelled
 from trisafed.simulator.problem import Problem
 from trisafed.simulator.scenario import Attack
+from trisafed.simulator.seeding import seed_all
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,15 @@ class Player:
 
     def __init__(self, problem: Problem, layout: Layout, device: str) -> None:
         self._problem, self._layout, self._device = problem, layout, device
-        self._module = move_to(copy.deepcopy(problem.module), device)
+        self._module = move_to(_copy_of(problem.module), device)
         self._binding = Binding(self._module, layout)
         self._replica = Replica(self._binding)
         self._first_local_layers = self._binding.local_layers()
 
     def train(self, job: Job) -> Upload:
-        _seed(job.seed)
+        if not len(job.indices):  # a private run does not know who has data
+            return Upload([], job.belongings)
+        seed_all(job.seed)
         self._replica.fetch(lambda _: iter(job.download), None, final=False)
         self._replica.load()
         self._binding.restore_local_layers(job.belongings.local_layers or self._first_local_layers)
@@ -84,19 +88,22 @@ class Player:
         if job.attack and job.attack.kind == "labels":
             data = mislabelled(data, self._problem.train)
         self._module.train()
-        metrics = self._problem.loop(self._module, data, task)
+        self._module.zero_grad()  # those of whichever device this worker played last
+        with _as_message("the training loop"):
+            metrics = self._problem.loop(self._module, data, task)
         if not task.answered:
             task.submit(size_of(data), metrics)
         return Upload(sent, Belongings(encoder.residuals, self._binding.local_layers()))
 
     def score(self, weights: Sequence[Array], limit: int | None) -> Mapping[str, float]:
         """On `limit` of the test examples, always the same ones."""
-        _seed(0)
+        seed_all(0)
         indices = np.sort(np.random.default_rng(0).permutation(size_of(self._problem.test))[:limit])
         data = self._select(self._problem.test, indices)
-        evaluator = Evaluator(self._module, partial(_on, self._problem, data))
+        evaluator = Evaluator(self._module, lambda module: self._problem.evaluate(module, data))
         self._module.eval()
-        return evaluator.score(self._layout, weights, lambda *_: None)[1]
+        with _as_message("scoring"):
+            return evaluator.score(self._layout, weights, lambda *_: None)[1]
 
     def _select(self, dataset: Dataset[Any], indices: Array) -> Dataset[Any]:
         part = select(dataset, torch.from_numpy(indices))
@@ -105,13 +112,23 @@ class Player:
         return part
 
 
-def _on(problem: Problem, data: Dataset[Any], module: Any) -> tuple[int, Mapping[str, float]]:
-    return problem.evaluate(module, data)
+def _copy_of(module: nn.Module) -> nn.Module:
+    """deepcopy refuses a computed tensor, such as the one that `weight_norm` leaves in a module."""
+    held = (value for part in module.modules() for value in vars(part).values())
+    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(module, computed)
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)  # manual_seed takes a millisecond without a GPU
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+@contextmanager
+def _as_message(work: str) -> Iterator[None]:
+    """The user's code may raise anything, and not all of that can leave a worker."""
+    try:
+        yield
+    except TrisaFedError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = ([f for f in frames if "-packages" not in f.filename] or frames)[-1]
+        raise TrisaFedError(
+            f"{work} failed at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
+        ) from error

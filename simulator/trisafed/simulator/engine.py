@@ -28,6 +28,8 @@ from trisafed.simulator.workers import Submit
 
 _DRIFT_STEPS = 10
 _FAILURES_IN_A_ROW = 200
+_FAILURES_FOR_EACH_SLOT = 5  # where many train at once, the quick failures all come first
+_IDLE_SWITCHES = 20_000
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Stage:
     scenario: Scenario
     settings: Settings
     seed: int
+    slots: int  # how many devices may train at once
     hub: Hub
     fleet: Fleet
     targets: Array | None
@@ -68,6 +71,8 @@ class Engine:
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._now, self._bytes_up, self._bytes_down, self._failures = 0.0, 0, 0, 0
+        self._idle_switches = 0
+        self._most_failures = max(_FAILURES_IN_A_ROW, _FAILURES_FOR_EACH_SLOT * stage.slots)
         self.curve = Curve(stage.hub, stage.scenario, stage.settings, stage.submit)
 
     def run(self) -> tuple[Result, list[Array]]:
@@ -100,16 +105,30 @@ class Engine:
 
     def _pass_time(self) -> None:
         next_event = self._events[0][0] if self._events else math.inf
-        if (then := min(next_event, self._rules.next_deadline(self._now))) == math.inf:
-            raise TrisaFedError(f"this run would wait for ever, for {self._rules.awaiting()}")
+        deadline = self._rules.next_deadline(self._now)
+        then = min(next_event, deadline)
+        if then == math.inf:
+            raise self._deadlock()
         if self.curve.next_time <= then:
             self._now = self.curve.next_time
             self.curve.score(self._point())
             if self._now < then:
                 return
+        self._note_idling(deadline)
         self._now = then
         if next_event == then:
             heapq.heappop(self._events)[2]()
+
+    def _note_idling(self, deadline: float) -> None:
+        """Devices that only go on and off keep the clock running, and may never start anything."""
+        switches = len(self._devices) if self._stage.scenario.dropouts else 0
+        is_idle = deadline == math.inf and len(self._events) == switches
+        self._idle_switches = self._idle_switches + 1 if is_idle else 0
+        if self._idle_switches > _IDLE_SWITCHES + 2 * switches:
+            raise self._deadlock()
+
+    def _deadlock(self) -> TrisaFedError:
+        return TrisaFedError(f"this run would wait for ever, for {self._rules.awaiting()}")
 
     def _point(self) -> Point:
         return Point(self._now, self._stage.hub.state.version, self._bytes_up, self._bytes_down, {})
@@ -230,7 +249,8 @@ class Engine:
         self._bytes_up += sum(map(len, upload.chunks))
         if not upload.chunks:
             self._carry_out(TaskDropped(device.name, "skipped", self._now))
-            self._note_failure("the loop skips them")
+            if census.examples:
+                self._note_failure("the loop skips them")
             return
         try:
             self._stage.hub.accept(device.name, upload.chunks, self._now)
@@ -245,5 +265,5 @@ class Engine:
 
     def _note_failure(self, cause: str) -> None:
         self._failures += 1
-        if self._failures == _FAILURES_IN_A_ROW:
+        if self._failures == self._most_failures:
             self._rules.halt(f"{self._failures} tasks in a row failed: {cause}", deliver_best=False)

@@ -17,7 +17,7 @@ def classes_of(targets: Array | None, count: int) -> Array:
         return np.zeros(count, np.int64)
     if targets.dtype.kind == "f":
         return np.digitize(targets, np.quantile(targets, np.arange(1, _BINS) / _BINS))
-    return targets if targets.dtype.kind == "i" else np.unique(targets, return_inverse=True)[1]
+    return targets if targets.dtype.kind in "iu" else np.unique(targets, return_inverse=True)[1]
 
 
 class Decks:

@@ -135,8 +135,11 @@ class Scenario(Section):
         overrides: Mapping[str, object] | None = None,
     ) -> Settings:
         """Of a preset or a contender. The scenario's own settings rank just above the preset's."""
+        name = name if name in self.contenders else name and name.lower()
         shared, own = flatten(self.settings), flatten(self.contenders.get(name or "", {}))
         preset = own.pop("preset", "trisafed") if name in self.contenders else name
+        if self.seconds or self.rounds:  # a preset's own end would make a comparison unfair
+            shared = {"stop.rounds": None} | shared
         return load_settings(preset, config, overrides, scenario=shared | own)
 
 

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.model_file import save_model_file
 from trisafed.common.settings import Settings
@@ -23,6 +21,7 @@ from trisafed.simulator.partition import classes_of
 from trisafed.simulator.problem import Problem, load_problem
 from trisafed.simulator.result import Result
 from trisafed.simulator.scenario import Scenario
+from trisafed.simulator.seeding import generators_kept
 from trisafed.simulator.workers import Machines, one_thread, workers
 
 
@@ -45,18 +44,20 @@ def simulate(
     machines = machines or Machines()
     if save and not save.parent.is_dir():
         raise TrisaFedError(f"cannot write {save}: there is no folder {save.parent}")
-    with torch.random.fork_rng(devices=[]), one_thread(), tempfile.TemporaryDirectory() as folder:
+    if save and save.is_dir():
+        raise TrisaFedError(f"cannot write {save}: it is a folder")
+    with generators_kept(), one_thread(), tempfile.TemporaryDirectory() as folder:
         problem = problem or load_problem(scenario, settings.data, seed)
         layout = plan_layout(describe(problem.module), settings.layers)
         hub = Hub(layout, read_weights(layout, problem.module.state_dict()), settings)
         targets = problem.targets()
         fleet = Fleet(scenario, classes_of(targets, size_of(problem.train)), seed)
-        at_once = min(settings.schedule.concurrency or scenario.devices, scenario.devices)
-        with workers(
-            partial(Player, problem, layout, machines.device), machines, at_once
-        ) as submit:
-            lockers = Lockers(Path(folder))
-            stage = Stage(scenario, settings, seed, hub, fleet, targets, submit, lockers, on_fact)
+        slots = min(settings.schedule.concurrency or scenario.devices, scenario.devices)
+        lockers = Lockers(Path(folder))
+        with workers(partial(Player, problem, layout, machines.device), machines, slots) as submit:
+            stage = Stage(
+                scenario, settings, seed, slots, hub, fleet, targets, submit, lockers, on_fact
+            )
             result, weights = Engine(stage).run()
     if save:
         metadata = {"schema": problem.schema.model_dump_json()} if problem.schema else {}

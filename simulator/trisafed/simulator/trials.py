@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from trisafed.common.files import write_private
 from trisafed.common.plugins import load_callable
 from trisafed.common.settings import Settings
-from trisafed.simulator.problem import Problem, load_problem
+from trisafed.simulator.problem import Problem, load_data, load_problem
 from trisafed.simulator.result import Result
 from trisafed.simulator.scenario import Scenario
 from trisafed.simulator.session import as_simulated, simulate
@@ -59,7 +59,8 @@ def run_trials(trials: Sequence[Trial], folder: Path, machines: Machines) -> Ite
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{trial.fingerprint()}.json" for trial in trials]
     missing = {path: trial for path, trial in zip(paths, trials, strict=True) if not path.exists()}
-    problems = [load_problem(t.scenario, t.settings.data, t.seed) for t in missing.values()]
+    load = cache(load_data)  # the runs share their data
+    problems = [load_problem(t.scenario, t.settings.data, t.seed, load) for t in missing.values()]
     with workers(_Runner, machines, max(1, len(missing))) as submit:
         answers = {
             path: submit("run", trial, problem, machines.device)

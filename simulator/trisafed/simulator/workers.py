@@ -1,14 +1,18 @@
 """Where a simulation's jobs run: in this process, on this machine's cores, or on a Ray cluster."""
 
 import logging
+import multiprocessing
 import os
+import pickle
 import queue
+import signal
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -76,6 +80,8 @@ _own: _Worker  # in a process of the local pool
 def _start(make: Callable[[], object]) -> None:
     global _own
     _own = _Worker(make)
+    sys.stdout = sys.stderr  # the user's code may print, and stdout is for the result
+    multiprocessing.set_start_method(None, force=True)  # a DataLoader cannot start loky's processes
 
 
 def _call(method: str, *arguments: object) -> Any:
@@ -90,13 +96,39 @@ def workers(make: Callable[[], object], machines: Machines, most: int) -> Iterat
     elif (count := min(machines.workers or loky.cpu_count(), most)) == 1:
         yield partial(_Deferred, _Worker(make).call)
     else:
-        pool = loky.ProcessPoolExecutor(
-            count, timeout=_IDLE_SECONDS, initializer=_start, initargs=(make,)
-        )
-        try:
-            yield partial(pool.submit, _call)
-        finally:
-            pool.shutdown(kill_workers=True)
+        yield from _on_cores(make, count)
+
+
+def _on_cores(make: Callable[[], object], count: int) -> Iterator[Submit]:
+    pool = loky.ProcessPoolExecutor(
+        count, timeout=_IDLE_SECONDS, initializer=_start, initargs=(make,)
+    )
+    try:
+        # No signal interrupts a thread, so none leaves a worker half started.
+        with ThreadPoolExecutor(1) as starter:
+            starter.submit(_launch, pool).result()
+        yield partial(pool.submit, _call)
+    except pickle.PicklingError as error:
+        raise TrisaFedError(
+            f"the model, data or loop cannot be sent to other processes ({error}); use --workers 1"
+        ) from error
+    except BrokenExecutor as error:
+        raise TrisaFedError(
+            "a worker process died. If memory ran out, use fewer --workers"
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _launch(pool: loky.ProcessPoolExecutor) -> None:
+    if sys.platform != "win32":
+        # Workers inherit this, and leave Ctrl-C to their parent. The tracker's start would undo it.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        pool.submit(int)  # the first job starts them all
+    except (TypeError, RuntimeError) as error:  # what objects raise that will not be pickled
+        raise pickle.PicklingError(error) from error
 
 
 def _on_ray(make: Callable[[], object], machines: Machines, most: int) -> Iterator[Submit]:
