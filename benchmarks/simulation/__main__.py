@@ -19,11 +19,11 @@ from trisafed.common.data.sources import open_source
 
 FLOWER = Peer("flwr[simulation]==1.42.0", TORCH)
 WORKS = [
-    {"devices": 100, "slots": 10, "examples": 64, "rounds": 60},
-    {"devices": 100, "slots": 10, "examples": 600, "rounds": 20},
-    {"devices": 10_000, "slots": 100, "examples": 32, "rounds": 10},
+    {"devices": 100, "slots": 10, "examples": 64, "rounds": 50},
+    {"devices": 100, "slots": 10, "examples": 600, "rounds": 15},
+    {"devices": 1000, "slots": 100, "examples": 32, "rounds": 10},
 ]
-WHOLE_FLEET = "devices = 10000\nseconds = 200\nscore_every = 50\npartition.examples = 32\n"
+WHOLE_FLEET = "devices = 10000\nseconds = 120\nscore_every = 50\npartition.examples = 32\n"
 
 
 def measure(command, folder, **environment):

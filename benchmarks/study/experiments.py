@@ -118,8 +118,8 @@ def paper(data):
     yield "paper-default", Experiment(full, rows("trisafed"))
     alone = rows("fedprox", "fedasync", "ica", "mlu", "twf", "iwe-ie", "iwe-ln")
     yield "paper-alone", Experiment(full.changed(rounds=150), alone, (0,))
-    for name in ("mnist", "cifar10"):
-        short = _scenario(f"paper-{name}", data[name], rounds=100)
+    for name in ("mnist", "cifar10"):  # with the demo's CNN, which is 20 times less work
+        short = _scenario(f"paper-{name}", data[name], rounds=80, model="", score_examples=500)
         yield f"paper-{name}", Experiment(short, rows("paper-ie", "fedavg", "trisafed"), (0,))
 
 
@@ -142,7 +142,10 @@ def attacks(data):
         {"optimizer.name": "fedavg", "weighting.guard": False},
     )
     clean = _scenario("default", data["fashion-mnist"], seconds=150, score_every=5)
-    yield "attack-none", Experiment(clean, defences, (0,))
+    yield (
+        "attack-none",
+        Experiment(clean, {n: defences[n] for n in ("trisafed", "multi_krum")}, (0,)),
+    )
     for kind in ("sign", "scale", "labels"):
         yield f"attack-{kind}", Experiment(clean.changed(attack={"kind": kind}), defences, (0,))
 

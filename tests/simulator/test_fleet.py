@@ -67,6 +67,7 @@ def test_data_grows_and_new_classes_come_only_with_the_drift():
 def test_amounts_are_binned_and_names_are_numbered():
     assert np.bincount(classes_of(np.arange(100.0), 100)).tolist() == [10] * 10
     assert classes_of(np.array(["b", "a", "b"]), 3).tolist() == [1, 0, 1]
+    assert classes_of(np.array([[2], [0]]), 2).tolist() == [2, 0]
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)

@@ -37,13 +37,14 @@ def test_one_class_strings_amounts_and_no_labels_all_count(lab, preset):
     assert weights == [0.25] * 12
 
 
-def test_with_steady_data_everyone_gets_a_turn(lab):
-    settings = {"schedule.concurrency": 1, "schedule.buffer": 1}
+@pytest.mark.parametrize(("selector", "fewest"), [("sre_waiting", 3), ("novelty", 2)])
+def test_with_steady_data_everyone_gets_a_turn(lab, selector, fewest):
+    settings = {"schedule.concurrency": 1, "schedule.buffer": 1, "selection.name": selector}
     server = lab.server(three, "--rounds", 12, "--min-clients", 4, settings=settings)
     for name in "abcd":
         server.client(name, three, adding(1), labels=lambda: [0, 1])
     assert server.wait() == 0
-    assert [client["updates"] for client in server.clients().values()] == [3, 3, 3, 3]
+    assert min(server.clients()[name]["updates"] for name in "abcd") >= fewest
 
 
 def test_an_idle_client_whose_data_changes_goes_first(lab):

@@ -10,12 +10,11 @@ from trisafed.common.data.schema import Schema
 from trisafed.common.data.sources import input_files, read_inputs
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.model_file import load_model_file
-from trisafed.common.models import build_model
+from trisafed.common.models import build_model, built_in_for
 from trisafed.common.supervised import predict
 from trisafed.common.text import spreadsheet_text
 
 _BATCH = 1024
-_BUILT_IN = {"table": "table", "images": "image", "arrays": "image"}
 
 
 @torch.no_grad()
@@ -26,7 +25,7 @@ def print_predictions(weights: Path, data: Path, model_spec: str | None) -> None
             f"{weights} was not trained on tables or image folders; load it in Python"
         )
     schema = Schema.model_validate_json(metadata["schema"])
-    model = build_model(model_spec or _BUILT_IN[schema.kind], schema).eval()
+    model = build_model(model_spec or built_in_for(schema), schema).eval()
     try:
         model.load_state_dict(state)
     except RuntimeError as error:

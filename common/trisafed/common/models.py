@@ -83,6 +83,10 @@ class ImageCnn(_SchemaModel):
 SIZED_BY_SCHEMA = {"table": TableMlp, "image": ImageCnn}
 
 
+def built_in_for(schema: Schema) -> str:
+    return "table" if schema.columns else "image"
+
+
 def needs_schema(spec: str) -> bool:
     return spec in SIZED_BY_SCHEMA
 

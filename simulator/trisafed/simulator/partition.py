@@ -13,8 +13,9 @@ _BINS = 10
 
 def classes_of(targets: Array | None, count: int) -> Array:
     """A class number for each example. Amounts are binned, and without labels all are alike."""
-    if targets is None or targets.ndim != 1:
+    if targets is None or targets.size != count:
         return np.zeros(count, np.int64)
+    targets = targets.reshape(count)
     if targets.dtype.kind == "f":
         return np.digitize(targets, np.quantile(targets, np.arange(1, _BINS) / _BINS))
     return targets if targets.dtype.kind in "iu" else np.unique(targets, return_inverse=True)[1]

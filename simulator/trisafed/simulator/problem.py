@@ -16,7 +16,7 @@ from trisafed.common.data.schema import Schema
 from trisafed.common.data.sources import load_train_and_test
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array
-from trisafed.common.models import DemoCnn, build_model
+from trisafed.common.models import DemoCnn, build_model, built_in_for
 from trisafed.common.plugins import load_callable
 from trisafed.common.settings import Data
 from trisafed.common.supervised import score, size_of
@@ -81,7 +81,7 @@ def load_problem(
 
 def _usual_model(train: Dataset[Any], test: Dataset[Any], schema: Schema | None) -> nn.Module:
     if schema and (schema.columns or schema.channels):
-        return build_model("table" if schema.columns else "image", schema)
+        return build_model(built_in_for(schema), schema)
     if isinstance(train, Examples) and isinstance(test, Examples) and train.are_classified_images:
         channels, height, width = train.inputs.shape[1:]
         classes = int(max(train.targets.max(), test.targets.max())) + 1
