@@ -35,6 +35,7 @@ def measure(command, folder, **environment):
             time.sleep(0.2)
         seconds = time.monotonic() - began
         tree.require_no_failure()
+    print(f"{seconds:.0f} s: {command[1:4]}", file=sys.stderr)
     (line,) = (line for line in log.read_text().splitlines() if line.startswith('{"accuracy"'))
     return seconds, gauge.peak_mib, json.loads(line)
 

@@ -84,7 +84,7 @@ def main(api, work):
         initial_parameters=ndarrays_to_parameters(Cnn().arrays()),
     )
     config, resources = ServerConfig(work["rounds"]), {"num_cpus": 1, "num_gpus": 0}
-    ray = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    ray = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     if api == "start_simulation":
         flwr.simulation.start_simulation(
             client_fn=device,

@@ -2,10 +2,12 @@ import csv
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -249,6 +251,8 @@ def cluster(tmp_path_factory):
     environment = os.environ | {
         "RAY_AUTH_TOKEN": secrets.token_hex(),
     }
+    # Apart from the user's own Ray, and short enough for the names of sockets.
+    environment["RAY_TMPDIR"] = scratch = tempfile.mkdtemp()
     nodes = []
     try:
         for flags in (
@@ -284,6 +288,7 @@ def cluster(tmp_path_factory):
         ]:
             with suppress(psutil.Error):
                 process.kill()
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, small, cluster):
