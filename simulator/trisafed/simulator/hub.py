@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trisafed.common.framing import unframe
-from trisafed.common.layout import Array, Layout, Role, frozen_stamp
+from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
 from trisafed.server.learning.global_model import GlobalModel
@@ -23,8 +23,10 @@ class Hub:
         self.rules = federation_for(settings, self.state, layout)
         self.model = GlobalModel(layout, weights, settings)
         self.publisher = Publisher(self.model, settings.wire.download, 0)
-        frozen = (i for i, group in enumerate(layout) if group.role is Role.FROZEN)
-        self.frozen_stamps = frozenset(frozen_stamp(index, [weights[index]]) for index in frozen)
+        parts = (encoded.part for encoded in self.publisher.latest.parts)
+        self.frozen_stamps = frozenset(
+            part.stamp for part in parts if layout[part.group].role is Role.FROZEN
+        )
         self._uploads: dict[str, bytes] = {}
 
     def accept(self, name: str, chunks: Sequence[bytes], now: float) -> None:

@@ -35,13 +35,12 @@ class Folding:
         self._origins = weights if settings.weighting.average == "parameters" else None
         self._terms: dict[int, list[Term]] = {}
         by_task = {update.task: update for update in updates}
-        for share in closed.shares:
+        self._counted = [share for share in closed.shares if share.weight]
+        for share in self._counted:
             for index, part in stored_parts(layout, by_task[share.task], open_upload):
                 shrink = share.shrink.get(section_of(part.group), 1) * closed.coverage
-                if share.weight:
-                    self._terms.setdefault(index, []).append(
-                        Term(share.task, part, share.weight, shrink)
-                    )
+                term = Term(share.task, part, share.weight, shrink)
+                self._terms.setdefault(index, []).append(term)
 
     def run(self) -> tuple[dict[int, Array], set[int]]:
         """Buffers change in place. Returns the trained groups' gradients, and all that changed."""
@@ -85,11 +84,10 @@ class Folding:
 
     def _drop_buffers_that_few_changed(self) -> None:
         """Those who left a buffer as it was have a say too."""
-        counted = sum(bool(share.weight) for share in self._closed.shares)
         self._terms = {
             index: terms
             for index, terms in self._terms.items()
-            if self._layout[index].role is Role.TRAINED or 2 * len(terms) > counted
+            if self._layout[index].role is Role.TRAINED or 2 * len(terms) > len(self._counted)
         }
 
     def _keep_krums_choice(self) -> None:
