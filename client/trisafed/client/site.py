@@ -16,6 +16,7 @@ from trisafed.common.data.examples import hold_out
 from trisafed.common.data.schema import Schema
 from trisafed.common.data.sources import Source
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.files import check_writable
 from trisafed.common.model_file import save_model_file
 from trisafed.common.models import build_model, move_to
 from trisafed.common.proto import federation_pb2 as pb
@@ -76,8 +77,8 @@ def run_site(
     give_up_after: float = GIVE_UP_SECONDS,
 ) -> None:
     """`save` is for the final model, with this device's own local layers."""
-    if save and not save.parent.is_dir():
-        raise TrisaFedError(f"cannot write {save}: there is no folder {save.parent}")
+    if save:
+        check_writable(save)
     state = state or default_folder()
     connection = Connection(server, insecure, name, state, give_up_after)
     schema = _agree_on_data(connection, source) if source.summary() else None

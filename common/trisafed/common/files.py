@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trisafed.common.errors import TrisaFedError
+
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of files, to the disk."""
@@ -36,3 +38,15 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_private(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def check_writable(path: Path) -> None:
+    """For a file that is written only at the end of long work."""
+    if path.is_dir():
+        raise TrisaFedError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise TrisaFedError(f"cannot write {path}: there is no folder {path.parent}")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise TrisaFedError(f"cannot write {path}: {error.strerror}") from error

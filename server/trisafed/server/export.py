@@ -8,6 +8,7 @@ from typing import Literal
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.files import check_writable
 from trisafed.common.model_file import save_model_file
 from trisafed.common.tensors import to_state_dict
 from trisafed.server.storage.database import Database
@@ -23,8 +24,7 @@ def export(state: Path | str, out: Path | str, which: Which = "final") -> int:
     "final" is what clients end with: the last model, or the best if a score stopped the run.
     """
     state, out = Path(state), Path(out)
-    if not out.parent.is_dir():
-        raise TrisaFedError(f"cannot write {out}: there is no folder {out.parent}")
+    check_writable(out)
     target, folder = out.resolve(), state.resolve()
     if target.is_relative_to(folder) and (target.parent, target.suffix) != (folder, ".safetensors"):
         raise TrisaFedError(f"{out} could overwrite the run itself; choose a file outside {state}")
