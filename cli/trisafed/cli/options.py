@@ -1,6 +1,7 @@
 """Flags that several commands take."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +27,17 @@ DeviceState = Annotated[
 ]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The column of a table to predict.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Log = Annotated[
+    LogFormat,
+    Option(envvar="TRISAFED_OBSERVE__LOG", case_sensitive=False, help="The log's format."),
+]
 
 
 def settings_from(

@@ -1,5 +1,6 @@
 """Commands that show a run from its folder, and change nothing in it."""
 
+import json
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from trisafed.cli import process
+from trisafed.cli.options import STATE, AsJson, State
 from trisafed.common.errors import TrisaFedError
 
 app = typer.Typer()
@@ -17,10 +19,20 @@ Run = Annotated[Path, Argument(metavar="DIR", help="The server's state folder.")
 
 
 @app.command()
+def status(state: State = STATE, as_json: AsJson = False) -> None:
+    """Show how a run stands. That is its round, scores and clients, and what it waits for."""
+    from trisafed.cli.status import render_status
+    from trisafed.server.status import read_status
+
+    found = read_status(state)
+    print(json.dumps(found) if as_json else render_status(found))
+
+
+@app.command()
 def dashboard(
     state: Run, listen: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:0"
 ) -> None:
-    """Serve the dashboard of a live or finished run, and print its URL."""
+    """Serve a run's dashboard, and print its URL. The run may be live or finished."""
     from trisafed.common.settings import check_address
     from trisafed.server.observing.record import read
     from trisafed.server.observing.web import Web, token_of
@@ -50,7 +62,7 @@ def history(
 
 @app.command()
 def tensorboard(state: Run, logs: Annotated[Path, Argument(metavar="LOGDIR")]) -> None:
-    """Write a run's curves for TensorBoard, or bring them up to date."""
+    """Write a run's curves for TensorBoard. A second call brings them up to date."""
     from trisafed.server.observing.boards import Board
 
     with closing(Board(state, logs)) as board:

@@ -28,7 +28,7 @@ def resume(state: State = STATE) -> None:
 
 @app.command()
 def stop(state: State = STATE) -> None:
-    """End the run as if this round were its last: clients get the final model."""
+    """End the run as if this round were its last. Clients get the final model."""
     from trisafed.server.steering import give_order
 
     print(give_order(state, "stop"))

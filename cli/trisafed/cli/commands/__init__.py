@@ -1,0 +1,1 @@
+"""The commands and their flags. Each imports what it needs, since torch takes seconds to load."""
