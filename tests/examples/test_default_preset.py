@@ -9,8 +9,8 @@ from benchmarks.tasks.run import run
 from tests.models import adding, three
 from trisafed.common.settings import Layers, Optimizer
 from trisafed.common.tensors import describe
-from trisafed.server.learning.optimizers import Paced, build_optimizer
 from trisafed.server.learning.planning import plan_layout
+from trisafed.server.learning.stepping import Paced, build_optimizer
 from trisafed.server.rules.layers import deep_tensors
 
 

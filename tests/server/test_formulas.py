@@ -9,8 +9,9 @@ from torch import nn
 from trisafed.common.configuration import load_settings
 from trisafed.common.settings import Layers, Selection, Weighting
 from trisafed.common.tensors import describe
+from trisafed.server.parts import SELECTORS
 from trisafed.server.rules.layers import deep_tensors, is_full_round
-from trisafed.server.rules.selectors import SELECTORS, Candidate, Pool
+from trisafed.server.rules.selectors import Candidate, Pool
 from trisafed.server.rules.weighting import Contribution, damping, freshness, product
 
 

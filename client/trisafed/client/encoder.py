@@ -19,7 +19,7 @@ class Encoder:
     def __init__(self, binding: Binding, replica: Replica, seed: int | None = None) -> None:
         self._binding, self._replica, self._layout = binding, replica, binding.layout
         self._rng = np.random.default_rng(seed)
-        self.residuals: dict[int, Array] = {}  # what topk has left out so far
+        self.residuals: dict[int, Array] = {}  # what a sparse codec has left out so far
         self._sparse_update: list[bytes] | None = None
         self._sends_values = self._frozen_checked = False
 
@@ -50,7 +50,7 @@ class Encoder:
         """The update's messages. It may be called again for a retry."""
         first = pb.UpdateChunk(header=header).SerializeToString()
         frames: Iterable[bytes] = self._frames(header.parts)  # one piece in memory at a time
-        if any(part.codec == "topk" for part in header.parts):
+        if any(codec_named(part.codec).is_sparse for part in header.parts):
             # It is small, and encoding it moves the residuals on.
             frames = self._sparse_update = self._sparse_update or list(frames)
         return chain([first], chunks(frames)) if header_alone else chunks(chain([first], frames))
@@ -90,7 +90,7 @@ class Encoder:
         group, codec = self._layout[part.group], codec_named(part.codec)
         if group.role is Role.TRAINED and not self._sends_values:
             values -= self._replica.arrays[part.group][piece]
-        if part.codec != "topk":
+        if not codec.is_sparse:
             return codec.encode(values, self._rng)
         if part.group not in self.residuals:
             self.residuals[part.group] = group.zeros()

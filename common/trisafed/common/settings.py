@@ -40,6 +40,18 @@ def _known_codec(name: str) -> str:
     return name.lower()
 
 
+def _is_sparse(codec: str) -> bool:
+    from trisafed.common.codecs import CODECS
+
+    return CODECS[codec].is_sparse
+
+
+def _whole_codec(name: str) -> str:
+    if _is_sparse(name := _known_codec(name)):
+        raise ValueError("it leaves values out, so it is for uploads only")
+    return name
+
+
 Address = Annotated[str, AfterValidator(check_address)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -133,6 +145,11 @@ class Weighting(Section):
     damping: Literal["unusual", "always", "none"] = "unusual"
     guard: bool = True
 
+    @property
+    def sends_values(self) -> bool:
+        """Whether updates hold parameters, in place of their changes."""
+        return self.average == "parameters"
+
 
 class Aggregation(Section):
     name: Literal["mean", "median", "trimmed_mean", "multi_krum"] = "mean"
@@ -168,13 +185,7 @@ class Averaging(Section):
 
 class Wire(Section):
     upload: Annotated[str, AfterValidator(_known_codec)] = "int4"
-    download: Annotated[str, AfterValidator(_known_codec)] = "int8"
-
-    @model_validator(mode="after")
-    def _downloads_are_whole(self) -> Self:
-        if self.download == "topk":
-            raise ValueError("wire.download cannot be topk, which is for uploads only")
-        return self
+    download: Annotated[str, AfterValidator(_whole_codec)] = "int8"
 
 
 class Train(Section):
@@ -253,9 +264,9 @@ class Settings(Section):
     observe: Observe = Observe()
 
     @model_validator(mode="after")
-    def _topk_carries_changes(self) -> Self:
-        if self.wire.upload == "topk" and self.weighting.average == "parameters":
-            raise ValueError("wire.upload=topk needs weighting.average=changes")
+    def _sparse_uploads_carry_changes(self) -> Self:
+        if self.weighting.sends_values and _is_sparse(self.wire.upload):
+            raise ValueError(f"wire.upload={self.wire.upload} needs weighting.average=changes")
         return self
 
     @model_validator(mode="before")

@@ -9,20 +9,17 @@ from collections.abc import Callable, Sequence
 from trisafed.common.data.schema import Schema, SiteSummary, agree
 from trisafed.common.errors import Busy, Refused, TrisaFedError
 from trisafed.common.layout import TensorSpec, first_difference, specs_of
-from trisafed.common.plugins import choose
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_to_proto
 from trisafed.common.settings import Settings
 from trisafed.server.bulletin import Bulletin
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.learning.global_model import GlobalModel
-from trisafed.server.learning.optimizers import OPTIMIZERS
 from trisafed.server.narration import describe_layout
 from trisafed.server.origin import Origin, require_same_model
+from trisafed.server.parts import require_known_parts
 from trisafed.server.rules.agreement import Agreement
 from trisafed.server.rules.privacy import check_budget
-from trisafed.server.rules.selectors import SELECTORS
-from trisafed.server.rules.weighting import WEIGHERS
 from trisafed.server.steering import Orders, Verb
 from trisafed.server.storage.database import Database
 from trisafed.server.storage.folder import Folder
@@ -37,14 +34,6 @@ _PRIVATE_SCHEMA = (
     "a private run cannot take its classes and columns from the sites' data; give the server a few"
     " public examples with --eval-data"
 )
-
-
-def _require_known_parts(settings: Settings) -> None:
-    """The run may be founded only when a client comes, who is not the one to hear of a typo."""
-    choose("selection.name", settings.selection.name, SELECTORS)
-    choose("weighting.name", settings.weighting.name, WEIGHERS)
-    choose("optimizer.name", settings.optimizer.name, OPTIMIZERS)
-    check_budget(settings.privacy)
 
 
 class Host:
@@ -63,7 +52,8 @@ class Host:
         self._disk_error = ""
         self._settings = settings = settings_to_go_on_with(database, settings)
         self._orders = Orders(folder)
-        _require_known_parts(settings)
+        require_known_parts(settings)
+        check_budget(settings.privacy)
         if schema := database.get("schema"):
             origin.schema = Schema.model_validate(schema)
         elif settings.privacy.epsilon:

@@ -14,7 +14,7 @@ def task_to_proto(task: Task, layout: Layout, settings: Settings) -> pb.Task:
         round=task.version + 1,
         groups=scope(layout, task),
         codec=settings.wire.upload,
-        send_values=settings.weighting.average == "parameters",
+        send_values=settings.weighting.sends_values,
         training=pb.Training(**settings.train.model_dump()),
     )
 

@@ -26,13 +26,9 @@ class Folding:
         updates: Sequence[Update],
         open_upload: Callable[[str], BinaryIO],
     ) -> None:
-        self._layout, self._weights, self._settings, self._closed = (
-            layout,
-            weights,
-            settings,
-            closed,
-        )
-        self._origins = weights if settings.weighting.average == "parameters" else None
+        self._layout, self._weights = layout, weights
+        self._settings, self._closed = settings, closed
+        self._origins = weights if settings.weighting.sends_values else None
         self._terms: dict[int, list[Term]] = {}
         by_task = {update.task: update for update in updates}
         self._counted = [share for share in closed.shares if share.weight]

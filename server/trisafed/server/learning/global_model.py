@@ -10,7 +10,7 @@ import numpy as np
 from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.settings import Settings
 from trisafed.server.learning.folding import Folding
-from trisafed.server.learning.optimizers import Paced, build_optimizer, framework_of
+from trisafed.server.learning.stepping import Paced, build_optimizer, framework_of
 from trisafed.server.rules.facts import RoundClosed, Update
 
 # Between these cosines, the average goes from its whole memory to next to none.
@@ -22,7 +22,7 @@ class GlobalModel:
     def __init__(self, layout: Layout, weights: list[Array], settings: Settings) -> None:
         self.layout = layout
         self.weights = weights  # what clients train on
-        self.holds_values = settings.weighting.average == "parameters"
+        self.holds_values = settings.weighting.sends_values
         self._decay, self._catch_up = settings.averaging.decay, settings.averaging.catch_up
         self._pace_stale = settings.optimizer.pace_stale
         self.averages = {

@@ -19,9 +19,10 @@ def close_round(
     state: State,
     weigh: Weigher,
     settings: Weighting,
-    peers: Mapping[str, Member],
     cause: str,
     now: float,
+    peers: Mapping[str, Member],
+    coverage: float,
 ) -> RoundClosed:
     """`peers` are those whom the guard compares each update with."""
     # In client order, so that the sums do not depend on the order of arrival.
@@ -73,6 +74,7 @@ def close_round(
         damping=damping(round_freshness, state.usual_freshness, settings),
         metrics=mean_metrics(reports),
         activated=tuple(state.activated.values()),
+        coverage=coverage,
     )
 
 

@@ -6,12 +6,12 @@ so a failed write or a refusal leaves the run as it was.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from trisafed.common.errors import Refused
 from trisafed.common.layout import Layout
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
+from trisafed.server.parts import WEIGHERS
 from trisafed.server.rules.claims import Report, check_update
 from trisafed.server.rules.closing import close_round
 from trisafed.server.rules.facts import (
@@ -30,7 +30,6 @@ from trisafed.server.rules.layers import carried
 from trisafed.server.rules.roster import Roster
 from trisafed.server.rules.slots import Slots
 from trisafed.server.rules.state import Member, State
-from trisafed.server.rules.weighting import WEIGHERS
 
 _REJOIN_SECONDS = 10  # how long a restarted server expects its clients back
 
@@ -227,6 +226,6 @@ class Federation:
         )
 
     def _close(self, cause: str, now: float) -> Fact:
+        peers, coverage = self._filling.peers(), self._filling.coverage()
         weighting = self._settings.weighting
-        closed = close_round(self.state, self._weigh, weighting, self._filling.peers(), cause, now)
-        return replace(closed, coverage=self._filling.coverage())
+        return close_round(self.state, self._weigh, weighting, cause, now, peers, coverage)

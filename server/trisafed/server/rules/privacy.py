@@ -135,7 +135,7 @@ class PrivateFederation(Federation):
 
     def _close(self, cause: str, now: float) -> Fact:
         privacy, state = self._privacy, self.state
-        closed = close_round(state, self._weigh, self._settings.weighting, {}, cause, now)
+        closed = close_round(state, self._weigh, self._settings.weighting, cause, now, {}, 1)
         updates = {update.task: update for _, update in state.buffer}
         shares = []
         for share in closed.shares:

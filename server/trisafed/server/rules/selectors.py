@@ -74,12 +74,3 @@ def paper(pool: Pool) -> Sequence[Candidate]:
 
 def at_random(pool: Pool) -> Sequence[Candidate]:
     return pool.random.sample(pool.idle, len(pool.idle))
-
-
-SELECTORS: dict[str, Selector] = {
-    "novelty": novelty,
-    "sre_waiting": sre_waiting,
-    "top_k": top_k,
-    "paper": paper,
-    "random": at_random,
-}

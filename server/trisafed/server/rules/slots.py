@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
+from trisafed.server.parts import SELECTORS
 from trisafed.server.rules.roster import Roster
-from trisafed.server.rules.selectors import SELECTORS, Candidate, Pool
+from trisafed.server.rules.selectors import Candidate, Pool
 from trisafed.server.rules.state import State
 
 _RANKED_PER_SPARE = 50  # a ranking of 500 clients serves for 10 more grants

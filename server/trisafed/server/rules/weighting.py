@@ -55,9 +55,6 @@ def product(update: Contribution, settings: Weighting) -> float:
     )
 
 
-WEIGHERS: dict[str, Weigher] = {"product": product}
-
-
 def damping(round_freshness: float, usual_freshness: float, settings: Weighting) -> float:
     """What is left of a round's step. Normalising the weights cancels staleness that all share."""
     match settings.damping:

@@ -12,7 +12,7 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import sync
 from trisafed.common.layout import Array, Layout
 from trisafed.server.learning.global_model import GlobalModel
-from trisafed.server.learning.optimizers import framework_of
+from trisafed.server.learning.stepping import framework_of
 from trisafed.server.origin import LAYOUT
 from trisafed.server.rules.facts import (
     Ended,

@@ -1,0 +1,106 @@
+"""Applying an optimizer to the model's groups, with the state that it keeps for them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from trisafed.common.errors import TrisaFedError
+from trisafed.common.layout import Array, Layout
+from trisafed.common.model_file import Framework
+from trisafed.common.plugins import choose
+from trisafed.common.settings import Optimizer
+from trisafed.server.learning.optimizers import Rule
+from trisafed.server.parts import OPTIMIZERS
+
+
+class ServerOptimizer(Protocol):
+    def step(self, gradients: Mapping[int, Array]) -> None:
+        """A group with no gradient keeps its value, its state and its step count."""
+
+    def state(self) -> Any: ...
+
+    def restore(self, state: Any) -> None: ...
+
+
+class Piecewise:
+    """Applies a rule to each group, a cache's worth at a time."""
+
+    def __init__(self, rule: Rule, layout: Layout, weights: Sequence[Array]) -> None:
+        self._rule, self._layout, self._weights = rule, layout, weights
+        self._steps: dict[int, int] = {}
+        self._moments: dict[int, dict[str, Array]] = {}
+
+    def step(self, gradients: Mapping[int, Array]) -> None:
+        for index, gradient in gradients.items():
+            weights = self._weights[index]
+            if index not in self._steps:
+                starts = self._rule.moments.items()
+                self._moments[index] = {name: np.full_like(weights, at) for name, at in starts}
+            t = self._steps[index] = self._steps.get(index, 0) + 1
+            self._rule.prepare(self._layout[index], gradient)
+            for piece in self._layout[index].pieces():
+                moments = {name: array[piece] for name, array in self._moments[index].items()}
+                self._rule(weights[piece], gradient[piece], t, **moments)
+
+    def state(self) -> Any:
+        return {"steps": self._steps, "moments": self._moments}
+
+    def restore(self, state: Any) -> None:
+        self._steps = {int(index): steps for index, steps in state["steps"].items()}
+        self._moments = {
+            int(index): {name: np.asarray(array) for name, array in moments.items()}
+            for index, moments in state["moments"].items()
+        }
+
+
+class Paced:
+    """Hands a stale round's change to the optimizer partly now, and the rest over later rounds.
+
+    Clients that start from the same error each correct it. Taken whole, their late corrections
+    overshoot, and the model swings ever wider. Dropping the excess instead would slow all the
+    learning that does not overshoot.
+    """
+
+    def __init__(self, optimizer: ServerOptimizer, layout: Layout) -> None:
+        self._optimizer, self._layout = optimizer, layout
+        self._held: dict[int, Array] = {}
+
+    def step(self, gradients: Mapping[int, Array], now: float) -> None:
+        """`now` is the share to take at once."""
+        # What is released comes later still, and any faster would start the swing anew.
+        release = 0.3 * min(now, 0.5) ** 2
+        for index, gradient in gradients.items():
+            if now < 1 and index not in self._held:
+                self._held[index] = np.zeros_like(gradient)
+            for piece in self._layout[index].pieces() if index in self._held else ():
+                held = self._held[index][piece]
+                kept = (1 - now) * gradient[piece] - release * held
+                held += kept
+                gradient[piece] -= kept
+        self._optimizer.step(gradients)
+
+    def state(self) -> Any:
+        return {"held": self._held, "optimizer": self._optimizer.state()}
+
+    def restore(self, state: Any) -> None:
+        self._held = {int(index): np.asarray(array) for index, array in state["held"].items()}
+        self._optimizer.restore(state["optimizer"])
+
+
+def framework_of(settings: Optimizer) -> Framework:
+    """Whose tensors the optimizer's state holds."""
+    return "numpy" if settings.name in OPTIMIZERS else "torch"
+
+
+def build_optimizer(
+    settings: Optimizer, layout: Layout, weights: Sequence[Array]
+) -> ServerOptimizer:
+    found = choose("optimizer.name", settings.name, OPTIMIZERS)
+    if framework_of(settings) == "torch":
+        from trisafed.server.learning.torch_optimizer import TorchOptimizer
+
+        return TorchOptimizer(found, settings, layout, weights)
+    if settings.options:
+        raise TrisaFedError("optimizer.options is for optimizers named as pkg.mod:name")
+    return Piecewise(found(settings), layout, weights)
