@@ -37,6 +37,7 @@ def test_a_very_stale_update_keeps_some_weight():
     [
         ({"information": "entropy"}, 1.5, 100 * 0.5 * 1.5),
         ({"information": "entropy"}, 0, 100 * 0.5 * 0.5),
+        ({"information": "entropy", "entropy_floor": 2}, 1.5, 100 * 0.5 * 2),
         ({"information": "labels"}, 1.5, 100 * 0.5 * 4),
         ({"information": "none"}, 1.5, 100 * 0.5),
         ({"information": "entropy", "examples": False}, 1.5, 0.5 * 1.5),
@@ -77,6 +78,7 @@ def test_in_the_papers_cnn_the_convolutions_are_shallow():
     layers = nn.Conv2d(1, 32, 5), nn.Conv2d(32, 64, 5), nn.Linear(6400, 256), nn.Linear(256, 10)
     assert shallow_layers(nn.Sequential(*layers), shallow_head=False) == ["0", "1"]
     assert shallow_layers(nn.Sequential(*layers)) == ["0", "1", "3"]
+    assert shallow_layers(nn.Sequential(*layers), shallow_share=0.001) == ["0"]
     assert shallow_layers(nn.Sequential(*layers), shallow="2", deep="1") == ["0", "2", "3"]
 
 
@@ -90,8 +92,8 @@ def test_a_model_that_cannot_be_split_travels_whole():
     assert shallow_layers(nn.Sequential(nn.Linear(9, 9), nn.Linear(9, 9))) == ["0", "1"]
 
 
-def ranking(selector, idle, busy=()):
-    pool = Pool(idle, busy, slots=1, random=random.Random(0), settings=Selection())
+def ranking(selector, idle, busy=(), **settings):
+    pool = Pool(idle, busy, slots=1, random=random.Random(0), settings=Selection(**settings))
     return "".join(client.name for client in SELECTORS[selector](pool))
 
 
@@ -101,5 +103,6 @@ def test_selectors():
     assert ranking("top_k", [a, b, c, new]) == "nabc"
     assert ranking("sre_waiting", [a, b, c, new]) == "nbac"  # 0.4 + 0.4, 0.6 + 0.1, 0 + 0.5
     assert sorted(ranking("paper", [a, b, c])) == ["a", "c"]  # n·e^SRE is 18.2, 14.9 and 100
+    assert ranking("paper", [a, b, c], share=0.3) == "c"
     assert ranking("paper", [a, b], busy=[c, new]) == ""
     assert sorted(ranking("random", [a, b, c])) == ["a", "b", "c"]

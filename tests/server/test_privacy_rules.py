@@ -56,6 +56,11 @@ def test_the_noise_makes_the_budget_last_exactly_its_rounds(budget, rounds):
     assert epsilon_after(rounds, privacy) <= budget < epsilon_after(rounds + 1, privacy)
 
 
+def test_another_delta_is_kept_to():
+    epsilon = epsilon_after(4, Privacy(epsilon=100, noise=2, delta=0.01))
+    assert delta_at(epsilon, 1) == pytest.approx(0.01, rel=1e-6)
+
+
 def test_the_noise_that_the_docs_give():
     multipliers = [noise_multiplier(Privacy(epsilon=e, rounds=1)) for e in (1, 3, 8)]
     assert multipliers == pytest.approx([3.73, 1.39, 0.60], abs=0.005)

@@ -58,6 +58,15 @@ def test_three_rounds_of_fedopt_match_the_formulas(lab, preset, form):
     assert final["w"].tolist() == pytest.approx(by_the_formulas(preset, form == "reddi"), abs=2e-6)
 
 
+def test_each_constant_of_fedadam_can_be_set(lab):
+    constants = {"form": "reddi", "lr": 2, "beta1": 0.5, "beta2": 0.36, "tau": 5}
+    settings = {f"optimizer.{name}": value for name, value in constants.items()}
+    server = lab.server(three, "--preset", "fedadam", "--rounds", 1, settings=settings)
+    final = server.client("a", three, adding([5, 0, -9])).result()
+    # m = 0.5·change, and v = 0.36·5² + 0.64·change², which is 5² and 7.8².
+    assert final["w"].tolist() == pytest.approx([1 + 5 / (5 + 5), 2, 3 - 9 / (7.8 + 5)])
+
+
 def test_a_torch_optimizer_steps_the_server_and_survives_a_restart(lab):
     settings = {
         "optimizer.name": "torch.optim:SGD",

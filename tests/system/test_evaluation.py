@@ -75,6 +75,25 @@ def test_the_best_model_is_kept_beside_the_last(lab):
     assert server.exported("best")["w"][0] == pytest.approx(5, abs=1)
 
 
+def test_the_metric_that_decides_and_its_direction_can_be_named(lab):
+    settings = {"evaluation.metric": "height", "evaluation.goal": "min", "stop.target": -2}
+    server = lab.server(three, "--preset", "fedavg", settings=settings | {"evaluation.every": 1})
+
+    def evaluate(model):
+        return 1, {"height": model.w[0], "accuracy": 0}
+
+    assert server.client("a", three, adding(-1), evaluate=evaluate).result()["w"][0] <= -2
+    assert "height reached -2" in server.status()["ended"]
+
+
+def test_a_client_that_never_sends_its_score_does_not_keep_the_server_up(lab):
+    server = lab.server(three, "--rounds", 1, settings={"evaluation.wait_seconds": 0.5})
+    client = server.client("a", three, adding(1), evaluate=lambda _: signal.pause())
+    assert server.wait() == 0
+    assert client.is_alive
+    assert server.status()["metrics"] == {}
+
+
 def test_a_time_limit_ends_the_run_with_every_receipt_in_the_model(lab):
     settings = {"stop.seconds": 1, "schedule.quorum": 2}
     server = lab.server(three, "--preset", "fedavg", settings=settings)
