@@ -45,6 +45,7 @@ def test_a_client_that_starts_first_says_so_and_joins(lab):
     client.wait_for_log(f"cannot reach the server at {address}")
     lab.server(three, "--rounds", 1, "--listen", address)
     assert client.result() == [2, 3, 4]
+    assert f"got through to the server at {address}" in client.log
 
 
 def test_a_client_gives_up_in_the_end(lab):

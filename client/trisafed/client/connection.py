@@ -13,7 +13,7 @@ from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from trisafed.client.memory import claim_device_secret
-from trisafed.common.dialling import details_of, dial
+from trisafed.common.dialling import cause_of, details_of, dial, is_loopback
 from trisafed.common.errors import NameTaken, Refused, TrisaFedError, Unauthorized
 from trisafed.common.invite import Invite
 from trisafed.common.protocol import (
@@ -54,6 +54,7 @@ class Connection:
         self._invite: Invite | None = None
         self._device_lock: FileLock | None = None
         self._state = state
+        self._has_reached = False
         if insecure:
             if not name:
                 raise TrisaFedError("without an invite, a client needs a name")
@@ -158,7 +159,11 @@ class Connection:
             before_sleep=after_failure,
             sleep=sleep,
         )
-        return retrying(attempt)
+        result = retrying(attempt)
+        self._has_reached = True
+        if said:  # as loud as the trouble, or a script's last word would be "trying again"
+            log.warning("got through to the server at %s", self.address)
+        return result
 
     def diagnose(self, error: grpc.RpcError) -> str:
         """The trouble in words. Raises if trying again cannot help."""
@@ -180,12 +185,20 @@ class Connection:
             ) from None
         if "WRONG_VERSION_NUMBER" in details:
             raise Unauthorized(f"the server at {self.address} has no TLS, so it takes no invites")
-        if "Connection refused" in details:
-            return f"cannot reach the server at {self.address} (connection refused)"
-        hint = "" if self._invite else "; unless it runs with --insecure, an invite is needed"
-        return (
-            f"cannot reach the server at {self.address} ({details.rpartition('error: ')[2]}{hint})"
-        )
+        cause = cause_of(error, self.address)
+        return f"cannot reach the server at {self.address} ({cause}{self._advice(cause)})"
+
+    def _advice(self, cause: str) -> str:
+        """The likely mistake, if this address has never worked."""
+        if self._has_reached:
+            return ""
+        if "Connection refused" not in cause and not self._invite:
+            return "; unless it runs with --insecure, an invite is needed"
+        if self._invite and is_loopback(self.address):
+            return "; if it is on another machine, correct `address` in the invite"
+        if is_loopback(self.address):
+            return ""
+        return "; check the address, the server's --listen, and any firewall or proxy"
 
 
 def _read_invite(path: Path, name: str | None) -> Invite:

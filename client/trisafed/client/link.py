@@ -80,6 +80,8 @@ class Link:
         except Closed:
             pass
         except Exception as error:
+            if isinstance(error, TrisaFedError):  # this thread's frames would bury the message
+                error.__traceback__ = None
             self.failure = error
             self.inbox.put(error)
             self._connection.close()  # ends any transfer that the loop is retrying

@@ -1,7 +1,9 @@
 """Opening a channel to a server."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -10,19 +12,27 @@ from trisafed.common.invite import Entrance
 from trisafed.common.settings import check_address
 
 
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0]
+
+
+def is_loopback(address: str) -> bool:
+    return host_of(address) in ("localhost", "[::1]") or address.startswith("127.")
+
+
 def dial(
     address: str, trust: Entrance | None, options: Sequence[tuple[str, Any]] = ()
 ) -> grpc.Channel:
     """`trust` says how to recognise the server, wherever it is dialled. None means no TLS."""
     try:
-        host = check_address(address).rpartition(":")[0]
+        check_address(address)
     except ValueError as error:
         raise TrisaFedError(str(error)) from None
-    is_local = host in ("localhost", "[::1]") or host.startswith("127.")
-    options = [*options, ("grpc.enable_http_proxy", int(not is_local))]
+    options = [*options, ("grpc.enable_http_proxy", int(not is_loopback(address)))]
     if trust is None:
         return grpc.insecure_channel(address, options)
-    options.append(("grpc.ssl_target_name_override", trust.server_name or trust.address))
+    # gRPC sends this as it is for SNI, where a port would defeat a proxy that routes by name.
+    options.append(("grpc.ssl_target_name_override", trust.server_name or host_of(trust.address)))
     roots = grpc.ssl_channel_credentials(trust.authority.encode() if trust.authority else None)
     return grpc.secure_channel(address, roots, options)
 
@@ -30,3 +40,14 @@ def dial(
 def details_of(error: grpc.RpcError) -> str:
     """What the other end said, safe to print."""
     return "".join(filter(str.isprintable, error.details() or error.code().name))
+
+
+def cause_of(error: grpc.RpcError, address: str) -> str:
+    """Why a call failed. It names what was dialled, if a name or a proxy led elsewhere."""
+    details = details_of(error)
+    if details.startswith("errors resolving"):
+        return f"cannot look up {host_of(address)}: {details.rpartition(': ')[2].rstrip(']')}"
+    if not (found := re.search(r"ipv[46]:(\S+:\d+): (?:.*: )?(.+)", details)):
+        return details
+    peer = unquote(found[1])
+    return found[2] if peer == address else f"{found[2]}, at {peer}"

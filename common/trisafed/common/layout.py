@@ -103,7 +103,10 @@ def first_difference(
     for other in theirs:
         own = unmatched.pop(plain_name(other.name), None)
         if own is None:
-            return f"tensor '{other.name}' is in {they} but not in {we}"
+            shared = {plain_name(spec.name) for spec in theirs}
+            only_ours = [spec.name for name, spec in unmatched.items() if name not in shared]
+            instead = f", which has '{only_ours[0]}'" if only_ours else ""
+            return f"tensor '{other.name}' is in {they} but not in {we}{instead}"
         if own.role is Role.LOCAL:
             continue
         if (own.shape, own.dtype) != (other.shape, other.dtype):

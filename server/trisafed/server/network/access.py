@@ -1,6 +1,7 @@
 """Who is let in. Commands and the running server share access.db."""
 
 import hashlib
+import logging
 import secrets
 import sqlite3
 import threading
@@ -12,6 +13,8 @@ from trisafed.common.errors import TrisaFedError, Unauthorized
 from trisafed.common.invite import Entrance, Invite
 from trisafed.common.plugins import suggestion
 from trisafed.common.protocol import check_name
+
+log = logging.getLogger("trisafed")
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -62,6 +65,13 @@ class Access:
 
     def set_entrance(self, entrance: Entrance) -> None:
         with self._writing():
+            if self.names() and (before := self.entrance().address) != entrance.address:
+                log.warning(
+                    "earlier invites point to %s; if that does not lead here, set `address` in"
+                    " each to %s",
+                    before,
+                    entrance.address,
+                )
             self._sql.execute("REPLACE INTO entrance VALUES (1, ?)", (entrance.model_dump_json(),))
 
     def entrance(self) -> Entrance:

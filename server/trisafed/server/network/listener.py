@@ -1,5 +1,6 @@
 """The gRPC server: its port, TLS and limits, and the services on it."""
 
+import logging
 import socket
 import ssl
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from trisafed.common import settings as config
 from trisafed.common.data.schema import SiteSummary
+from trisafed.common.dialling import host_of, is_loopback
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.framing import parse
 from trisafed.common.invite import Entrance
@@ -24,6 +26,8 @@ from trisafed.server.network.gate import Context, Gate
 from trisafed.server.network.presence import Presence
 from trisafed.server.network.transfers import Transfers
 from trisafed.server.worker import Worker
+
+log = logging.getLogger("trisafed")
 
 _EVERY_INTERFACE = ("0.0.0.0", "[::]")
 
@@ -50,7 +54,7 @@ class Listener:
         )
         self.access: Access | None = None
         server = settings.server
-        host, _, _ = server.listen.rpartition(":")
+        host = host_of(server.listen)
         if server.insecure:
             self.address = f"{host}:{self._bind(server.listen, None)}"
         else:
@@ -69,9 +73,14 @@ class Listener:
             ) from None
 
     def _bind_with_tls(self, server: config.Server, host: str) -> str:
-        public_host = socket.gethostname() if host in _EVERY_INTERFACE else host
-        if server.advertise:
-            public_host = server.advertise.rpartition(":")[0]
+        public_host = host_of(server.advertise or server.listen)
+        if public_host in _EVERY_INTERFACE:
+            if server.advertise:
+                raise TrisaFedError(
+                    f"devices cannot dial {server.advertise}; give --advertise the name or address"
+                    " by which they know this machine"
+                )
+            public_host = socket.gethostname()
         if server.certificate and server.key:
             pair = _read_certificate(server.certificate, server.key)
             trusted, server_name = server.authority.read_text() if server.authority else None, None
@@ -82,10 +91,12 @@ class Listener:
         port = self._bind(server.listen, grpc.ssl_server_credentials([pair]))
         self.access = Access(server.state, create=True)
         address = server.advertise or f"{public_host}:{port}"
+        bound = f"{host}:{port}"
+        _log_reach(bound, address, is_guess=not server.advertise and address != bound)
         self.access.set_entrance(
             Entrance(address=address, authority=trusted, server_name=server_name)
         )
-        return f"{host}:{port}"
+        return bound
 
     async def start(self, host: Host, worker: Worker) -> None:
         presence = Presence(self.gate, host, worker, self._limits)
@@ -119,6 +130,25 @@ class Listener:
         await self._server.stop(grace=1)
         if self.access:
             self.access.close()
+
+
+def _log_reach(bound: str, invited: str, is_guess: bool) -> None:
+    """Only the server can tell why a device on another machine will be refused."""
+    everywhere = "--listen 0.0.0.0:" + bound.rpartition(":")[2]
+    if is_guess:
+        log.info("invites point to %s; if devices do not know that name, give --advertise", invited)
+    elif not is_loopback(bound):
+        log.info("invites point to %s", invited)
+    elif is_loopback(invited):
+        log.info("only this machine can join; for others, give %s and --advertise", everywhere)
+    else:
+        log.warning(
+            "invites point to %s, but only this machine can reach %s; unless a proxy or tunnel"
+            " leads there, give %s",
+            invited,
+            bound,
+            everywhere,
+        )
 
 
 def _read_certificate(certificate: Path, key: Path) -> tuple[bytes, bytes]:

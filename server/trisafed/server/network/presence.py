@@ -69,7 +69,10 @@ class Presence:
         name = stream.call.name
         while holder := self._streams.get(name):
             if holder.session != stream.session and await _answers(holder):
-                raise NameTaken(f"another live process is connected as '{name}'")
+                own = "an invite" if stream.call.credential else "a name"
+                raise NameTaken(
+                    f"another live process is connected as '{name}'; each needs {own} of its own"
+                )
             if not holder.closed.is_set():
                 holder.call.interrupt(Busy(f"a newer connection took the name '{name}'"))
             await holder.closed.wait()
