@@ -5,6 +5,22 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from trisafed.common.data.examples import Examples
+from trisafed.simulator import Machines
+
+ALONE = Machines(workers=1)
+SMALL = """
+data = "tests.simulator.parts:blobs"
+model = "tests.simulator.parts:net"
+devices = 12
+seconds = 6
+target = 0.9
+score_every = 0.5
+partition = { kind = "dirichlet", examples = [20, 80] }
+growth = { start = 0.5, gains = [[0.05, 0.2]], every = 1 }
+speed = { examples_per_second = 300, spread = 10, jitter = 2 }
+dropouts = { online = 3, offline = 1 }
+settings = { schedule.concurrency = 6, train.lr = 0.5 }
+"""
 
 
 def blobs():

@@ -6,7 +6,7 @@ from trisafed.simulator import Scenario, load_scenario
 from trisafed.simulator.fleet import Fleet
 from trisafed.simulator.partition import classes_of
 from trisafed.simulator.result import Point, Result
-from trisafed.simulator.scenario import SHIPPED
+from trisafed.simulator.scenario_file import SHIPPED
 
 CLASSES = np.arange(10_000) % 10
 
@@ -70,7 +70,7 @@ def test_amounts_are_binned_and_names_are_numbered():
     assert classes_of(np.array([[2], [0]]), 2).tolist() == [2, 0]
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHIPPED.values()), ids=lambda path: path.stem)
 def test_shipped_scenarios_load_and_have_an_end(path):
     scenario = load_scenario(path.stem)
     assert scenario.seconds or scenario.rounds
@@ -103,6 +103,10 @@ def test_a_scenario_extends_another_and_its_settings_rank_above_the_preset(tmp_p
         ("devices = 1000000\npartition.examples = 1000", "over 200,000,000 examples"),
         ("partition.alpha = 1", "needs partition.kind = 'dirichlet'"),
         ("devices = ", "cannot read"),
+        ("growth.gains = 0.1", "growth.gains cannot be 0.1: Input should be a list"),
+        ("[settings]\ndevices = 3", "s.toml: 'devices' belongs at the top of the file"),
+        ("[train]\nlr = 1", "'train' is a section of the settings"),
+        ("contenders.a.preset = 'fedavgg'", "s.toml: unknown preset 'fedavgg'"),
     ],
 )
 def test_a_mistake_in_a_scenario_is_named(tmp_path, text, message):
@@ -111,12 +115,28 @@ def test_a_mistake_in_a_scenario_is_named(tmp_path, text, message):
         load_scenario(path)
 
 
+def test_a_misspelt_name_of_the_users_own_is_suggested(tmp_path):
+    (path := tmp_path / "farm.toml").write_text("contenders.lean.train.lr = 1")
+    with pytest.raises(TrisaFedError, match=r"did you mean '.*farm\.toml'"):
+        load_scenario(tmp_path / "farm")
+    with pytest.raises(TrisaFedError, match="did you mean 'lean'"):
+        load_scenario(path).settings_for("laen")
+
+
+def test_a_shipped_target_is_an_accuracy_and_a_new_one_is_for_any_metric(tmp_path):
+    assert [name for name in SHIPPED if load_scenario(name).target_for("loss")] == []
+    (path := tmp_path / "s.toml").write_text('extends = "default"')
+    assert [load_scenario(path).target_for(name) for name in ("accuracy", "loss")] == [0.8, None]
+    path.write_text('extends = "default"\ntarget = 25')
+    assert load_scenario(path).target_for("loss") == 25
+
+
 @pytest.mark.parametrize(
     ("metric", "target", "seconds"), [("accuracy", 0.8, 3), ("loss", 0.55, None)]
 )
 def test_a_target_counts_once_it_holds(metric, target, seconds):
     values = [0.5, 0.9, 0.5, 0.8, 0.9, 0.9, 0.7, 0.9, 0.8, 0.6]
     curve = [Point(at, at, 0, 0, {metric: value}) for at, value in enumerate(values)]
-    result = Result("", metric, None, curve[-1], curve, [], 0)
+    result = Result("", metric, None, curve[-1], curve, [], 0, None, 9)
     assert result.summary(target)["seconds_to_target"] == seconds
     assert result.swing == pytest.approx(0.1)

@@ -21,10 +21,10 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from tests.harness import PATIENCE, ROOT, wait_for
 from tests.simulator import parts
+from tests.simulator.parts import ALONE
 from trisafed.common.errors import TrisaFedError
 from trisafed.simulator import Machines, Problem, Scenario, simulate
 
-ALONE = Machines(workers=1)
 HERE = "tests.simulator.test_own_code"
 TINY = Scenario(
     data="tests.simulator.parts:blobs",
@@ -170,6 +170,25 @@ def test_a_loop_may_print_and_use_loader_processes_in_a_worker(tmp_path):
     out, log = command(tmp_path, loading_loop).communicate(timeout=PATIENCE)
     assert "error" not in log.lower()
     assert json.loads(out)["updates"] == 2
+
+
+def wait_for_another_worker(folder):
+    (folder / str(os.getpid())).touch()
+    wait_for(lambda: len(list(folder.iterdir())) == 2)
+
+
+class SlowToLoad:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return wait_for_another_worker, (self.folder,)
+
+
+def test_workers_load_big_data_side_by_side(tmp_path):
+    data = parts.plain_blobs()
+    data.first, data.then = SlowToLoad(tmp_path), bytes(5_000_000)  # far more than a pipe holds
+    assert run(machines=Machines(2), train=data).updates == [2, 2]
 
 
 def endless_loop(model, data, task):

@@ -1,51 +1,19 @@
-import csv
 import json
-import os
-import secrets
-import shutil
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from tests.harness import ROOT, wait_for
+from tests.harness import wait_for
 from tests.simulator import parts
+from tests.simulator.parts import ALONE
 from trisafed.client import Client
 from trisafed.common.data.examples import select
 from trisafed.common.errors import TrisaFedError
 from trisafed.server.rules.facts import RoundClosed, Task
 from trisafed.simulator import Machines, Problem, Scenario, load_scenario, simulate
 from trisafed.simulator.fleet import Fleet
-
-ALONE = Machines(workers=1)
-SMALL = """
-data = "tests.simulator.parts:blobs"
-model = "tests.simulator.parts:net"
-devices = 12
-seconds = 6
-target = 0.9
-score_every = 0.5
-partition = { kind = "dirichlet", examples = [20, 80] }
-growth = { start = 0.5, gains = [[0.05, 0.2]], every = 1 }
-speed = { examples_per_second = 300, spread = 10, jitter = 2 }
-dropouts = { online = 3, offline = 1 }
-settings = { schedule.concurrency = 6, train.lr = 0.5 }
-"""
-
-
-@pytest.fixture
-def small(tmp_path):
-    (path := tmp_path / "small.toml").write_text(SMALL)
-    return path
 
 
 def test_time_and_bytes_are_what_the_scenario_says():
@@ -153,6 +121,15 @@ def test_a_target_stops_the_run(small):
     assert result.final.seconds < 10
 
 
+def test_a_run_that_a_score_ends_names_the_round_of_its_model(small):
+    scenario, data, scores = load_scenario(small), parts.blobs(), iter([5, 3, 4, 4, 4, 3])
+    settings = scenario.settings_for(overrides={"stop.plateau": 2, "evaluation.every": 1})
+    problem = Problem(parts.net(), data, data, evaluate=lambda *_: (1, {"loss": next(scores)}))
+    found = simulate(scenario, settings, problem=problem, machines=ALONE).summary(None)
+    assert (found["model_round"], found["rounds"]) == (2, 5)
+    assert found["ended"] == "loss has not improved in the 2 scores since round 2"
+
+
 @pytest.mark.parametrize(("loop", "cause"), [("diverging", "NaN"), ("skipping", "skips")])
 def test_a_run_in_which_every_task_fails_ends_and_says_why(small, loop, cause):
     scenario = load_scenario(small).changed(loop=f"tests.simulator.parts:{loop}_loop")
@@ -184,7 +161,9 @@ def test_the_command_prints_one_object_and_saves_the_model(lab):
     command.result()
     found = json.loads(command.out)
     assert found["seconds"] == 6 and found["accuracy"] > 0.3
-    assert found["rounds"] > 5 and 0 < found["bytes_up"] < found["bytes_down"]
+    assert (
+        found["model_round"] == found["rounds"] > 5 and 0 < found["bytes_up"] < found["bytes_down"]
+    )
     assert load_file(out)["head.bias"].shape == (10,)
 
 
@@ -194,123 +173,9 @@ def test_the_command_prints_one_object_and_saves_the_model(lab):
         (("--scenario", "phone"), "did you mean 'phones'"),
         (("--preset", "fedavgg"), "did you mean 'fedavg'"),
         (("--model", "tests.simulator.parts:net", "--workers", 2), "cannot take inputs"),
+        (("--save", "/proc/model.safetensors"), "cannot write /proc/model.safetensors"),
         (("--device", "gpu", "--workers", 1), "cannot use the device 'gpu'"),
     ],
 )
 def test_a_mistake_gives_one_message(lab, flags, message):
     assert message in lab.run("simulate", *flags).error()
-
-
-def test_an_interrupted_comparison_resumes_and_writes_everything(lab, small):
-    small.write_text(SMALL + '[contenders."=mine"]\ntrain.lr = 0.1\n')
-    out = lab.folder / "out"
-    arguments = ["compare", "=mine", "fedavg", "--scenario", small, "--out", out, "--workers", 1]
-    first = lab.run(*arguments, "--seeds", 100)
-    wait_for(lambda: len(list(out.glob("runs/*.json"))) >= 2)
-    first.signal(signal.SIGINT)
-    first.wait()
-    assert "Traceback" not in first.log
-    kept = {path: path.stat().st_ino for path in out.glob("runs/*.json")}
-    second = lab.run(*arguments, "--seeds", 2)
-    second.result()
-    assert {path: path.stat().st_ino for path in kept} == kept
-    assert len(list(out.glob("runs/*.json"))) == len(kept) + 2
-    assert second.out == (out / "table.md").read_text()
-    rows = list(csv.DictReader((out / "summary.csv").read_text().splitlines()))
-    assert [(row["name"], row["seed"]) for row in rows] == [
-        (name, seed) for name in ("'=mine", "fedavg") for seed in "01"
-    ]
-    scenario = load_scenario(small)
-    alone = simulate(scenario, scenario.settings_for("fedavg"), seed=1, machines=ALONE)
-    assert float(rows[3]["loss"]) == alone.final.metrics["loss"]
-    for name in ("time", "bytes"):
-        assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_comparison_runs_again_once_the_model_has_changed(lab, small):
-    flags = ["--scenario", small, "--model", "own:build", "--seeds", 1, "--workers", 1]
-    for width in (4, 16):
-        source = f"import torch\ndef build():\n    return torch.nn.Linear(8, {width})\n"
-        (lab.folder / "own.py").write_text(source)
-        lab.run("compare", "fedavg", *flags).result()
-    assert len(list(lab.folder.glob("trisafed-comparison/runs/*.json"))) == 2
-
-
-@pytest.fixture
-def cluster(tmp_path_factory):
-    """Two nodes with a core each, on loopback. Ray would replace 127.0.0.1 by a public address."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    folder = tmp_path_factory.mktemp("r")
-    ray = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
-    ray += [
-        "--object-store-memory=80000000",
-        "--disable-usage-stats",
-    ]
-    environment = os.environ | {
-        "RAY_AUTH_TOKEN": secrets.token_hex(),
-    }
-    # Apart from the user's own Ray, and short enough for the names of sockets.
-    environment["RAY_TMPDIR"] = scratch = tempfile.mkdtemp()
-    nodes = []
-    try:
-        for flags in (
-            [
-                "--head",
-                "--node-ip-address=127.0.0.2",
-                f"--port={port}",
-                "--include-dashboard=false",
-            ],
-            [f"--address=127.0.0.2:{port}", "--node-ip-address=127.0.0.3"],
-        ):
-            log = folder / f"{len(nodes)}.log"
-            with log.open("w") as file:
-                nodes.append(
-                    psutil.Popen(
-                        [*ray, *flags],
-                        cwd=ROOT,
-                        env=environment | {"PYTHONUNBUFFERED": "1"},
-                        stdout=file,
-                        stderr=subprocess.STDOUT,
-                        start_new_session=True,
-                    )
-                )
-            wait_for(lambda log=log: "runtime started" in log.read_text() or nodes[-1].poll())
-            assert nodes[-1].poll() is None, log.read_text()
-        yield f"127.0.0.2:{port}", environment
-    finally:
-        for process in [
-            p
-            for node in nodes
-            if node.poll() is None
-            for p in (*node.children(recursive=True), node)
-        ]:
-            with suppress(psutil.Error):
-                process.kill()
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, small, cluster):
-    address, environment = cluster
-    (tmp_path / "own.py").write_text(
-        "import os, pathlib\n"
-        "from trisafed.client.trainer import train\n"
-        "def loop(model, data, task):\n"
-        f"    pathlib.Path({str(tmp_path)!r}, f'parent-{{os.getppid()}}').touch()\n"
-        "    return train(model, data, task)\n"
-    )
-    small.write_text(f'loop = "own:loop"\n{SMALL}')
-    command = [sys.executable, "-m", "trisafed.cli", "simulate", "--scenario", small, "--json"]
-    done = subprocess.run(
-        [*command, "--ray", address],
-        cwd=tmp_path,
-        env=environment | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert len(list(tmp_path.glob("parent-*"))) == 2  # each node's raylet had a worker that trained
-    small.write_text(SMALL)
-    local = simulate(load_scenario(small), machines=ALONE)
-    assert json.loads(done.stdout)["curve"] == [point.row() for point in local.curve]

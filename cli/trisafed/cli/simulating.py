@@ -1,9 +1,11 @@
 """`trisafed simulate` and `trisafed compare`."""
 
 import json
+import logging
 import signal
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,10 +22,13 @@ from trisafed.cli.options import (
     Rounds,
     overrides_from,
 )
+from trisafed.cli.process import log_to
 from trisafed.common.text import byte_count, metric_list
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+    from trisafed.simulator import Result, Scenario
 
 app = typer.Typer()
 
@@ -41,6 +46,9 @@ Model = Annotated[
     str | None, Option(help="pkg.mod:build. [default: a built-in that fits the data]")
 ]
 Seconds = Annotated[float | None, Option(metavar="N", help="Stop after this much virtual time.")]
+Target = Annotated[
+    float | None, Option(metavar="SCORE", help="Report the time to this score, such as 0.8.")
+]
 Workers = Annotated[int | None, Option(metavar="N", min=1, help="[default: one for each core]")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster, or on auto.")]
 Device = Annotated[str, Option(help="Where to train, such as cuda.")]
@@ -48,18 +56,50 @@ Device = Annotated[str, Option(help="Where to train, such as cuda.")]
 _USUAL_RIVALS = ["trisafed", "fedavg", "fedyogi", "fedbuff"]
 
 
-def _fail_cleanly_on_sigterm() -> None:
-    """Unlike a server that is stopped, this has not done its job."""
+def _set_up(
+    name: str,
+    assignments: list[str] | None,
+    seconds: float | None,
+    rounds: int | None,
+    **changes: object,
+) -> tuple["Scenario", dict[str, object]]:
+    """The scenario, and the settings that rank above its own."""
+    # Unlike a server that is stopped, a simulation has not done its job.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    from trisafed.simulator import load_scenario
+
+    overrides = overrides_from(assignments, {"stop.rounds": rounds, "stop.seconds": seconds})
+    return load_scenario(name).changed(**changes), overrides
 
 
-def _progress() -> "Progress":
+@contextmanager
+def _progress() -> Iterator["Progress"]:
+    """The user's code may print meanwhile, and stdout is for the result."""
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
 
-    return Progress(
-        *Progress.get_default_columns(), TimeElapsedColumn(), console=Console(stderr=True)
+    columns, console = (*Progress.get_default_columns(), TimeElapsedColumn()), Console(stderr=True)
+    bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bars, redirect_stdout(sys.stderr):
+        log_to(logging.StreamHandler())  # stderr now leads above the bar
+        yield bars
+
+
+def _describe(result: "Result", target: float | None) -> None:
+    final = result.final
+    whose = (
+        "" if result.model_round == final.round else f" from round {result.model_round}, the best,"
     )
+    print(
+        f"{metric_list(final.metrics)}{whose} after {final.round} rounds and {final.seconds:.0f} s."
+    )
+    print(f"Devices sent {byte_count(final.bytes_up)} and received {byte_count(final.bytes_down)}.")
+    if reached := result.reached(target):
+        cost = f"{reached.seconds:.0f} s and {byte_count(reached.traffic)}"
+        print(f"It reached {result.metric} {target:g} after {cost}.")
+    elif target is not None:
+        print(f"It did not reach and hold {result.metric} {target:g}.")
+    print(f"The run ended: {result.ended}.")
 
 
 @app.command()
@@ -73,6 +113,7 @@ def simulate(
     assignments: Assignments = None,
     seconds: Seconds = None,
     rounds: Rounds = None,
+    target: Target = None,
     seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1)] = 0,
     workers: Workers = None,
     ray: Ray = None,
@@ -83,15 +124,22 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Run a federation in virtual time, with the real server's rules and the real training."""
-    _fail_cleanly_on_sigterm()
+    scenario, overrides = _set_up(
+        scenario_name,
+        assignments,
+        seconds,
+        rounds,
+        data=data,
+        label=label,
+        model=model,
+        target=target,
+    )
     from trisafed import simulator
     from trisafed.server.rules.facts import Fact, RoundClosed
 
-    scenario = simulator.load_scenario(scenario_name).changed(data=data, label=label, model=model)
-    overrides = overrides_from(assignments, {"stop.rounds": rounds, "stop.seconds": seconds})
     settings = scenario.settings_for(preset, config, overrides)
     stop = simulator.as_simulated(settings, scenario, seed).stop
-    with _progress() as progress, redirect_stdout(sys.stderr):
+    with _progress() as progress:
         bar = progress.add_task("starting", total=1)
 
         def show(fact: Fact) -> None:
@@ -105,20 +153,11 @@ def simulate(
         result = simulator.simulate(
             scenario, settings, seed=seed, machines=machines, save=save, on_fact=show
         )
-        progress.update(bar, completed=1)
-    final = result.final
+    target = scenario.target_for(result.metric)
     if as_json:
-        print(
-            json.dumps(result.summary(scenario.target) | {"curve": [p.row() for p in result.curve]})
-        )
-        return
-    print(f"{metric_list(final.metrics)} after {final.round} rounds and {final.seconds:.0f} s.")
-    print(f"Devices sent {byte_count(final.bytes_up)} and received {byte_count(final.bytes_down)}.")
-    if reached := result.reached(scenario.target):
-        traffic = byte_count(reached.bytes_up + reached.bytes_down)
-        goal = f"{result.metric} {scenario.target:g}"
-        print(f"It reached {goal} after {reached.seconds:.0f} s and {traffic}.")
-    print(f"The run ended: {result.ended}.")
+        print(json.dumps(result.summary(target) | {"curve": [p.row() for p in result.curve]}))
+    else:
+        _describe(result, target)
 
 
 @app.command()
@@ -137,6 +176,7 @@ def compare(
     assignments: Assignments = None,
     seconds: Seconds = None,
     rounds: Rounds = None,
+    target: Target = None,
     seeds: Annotated[int, Option(metavar="N", min=1, max=100)] = 3,
     out: Annotated[
         Path, Option(metavar="DIR", help="For the results. The same folder resumes.")
@@ -146,28 +186,36 @@ def compare(
     device: Device = "cpu",
 ) -> None:
     """Simulate several presets over several seeds, and write a table, CSV and plots."""
-    _fail_cleanly_on_sigterm()
+    scenario, overrides = _set_up(
+        scenario_name,
+        assignments,
+        seconds,
+        rounds,
+        data=data,
+        label=label,
+        model=model,
+        target=target,
+    )
     from trisafed import simulator
-    from trisafed.simulator.comparison import table, write_csv
+    from trisafed.simulator.comparison import metric_of, table, write_csv
     from trisafed.simulator.plots import AXES, plot
     from trisafed.simulator.trials import Trial, run_trials
 
-    scenario = simulator.load_scenario(scenario_name).changed(data=data, label=label, model=model)
-    overrides = overrides_from(assignments, {"stop.rounds": rounds, "stop.seconds": seconds})
     given = [name.lower() for some in names or () for name in some.split(",") if name]
     settings = {
         name: scenario.settings_for(name, overrides=overrides)
         for name in given or scenario.contenders or _USUAL_RIVALS
     }
     trials = [Trial(scenario, own, seed) for own in settings.values() for seed in range(seeds)]
-    with _progress() as progress, redirect_stdout(sys.stderr):
+    with _progress() as progress:
         finished = run_trials(trials, out / "runs", simulator.Machines(workers, ray, device))
         runs = list(progress.track(finished, len(trials), description=f"{len(trials)} runs"))
     results = {name: runs[at * seeds : (at + 1) * seeds] for at, name in enumerate(settings)}
-    text = table(results, scenario.target)
+    target = scenario.target_for(metric_of(results))
+    text = table(results, target)
     (out / "table.md").write_text(text + "\n", encoding="utf-8")
-    write_csv(results, scenario.target, out)
+    write_csv(results, target, out)
     for against in AXES:
-        plot(results, scenario.target, [against], out / f"{against}.png")
+        plot(results, target, [against], out / f"{against}.png")
     print(text)
     print(f"\nThe table, CSV files and plots are in {out}.", file=sys.stderr)

@@ -2,7 +2,8 @@
 
 from trisafed.simulator.problem import Problem
 from trisafed.simulator.result import Result
-from trisafed.simulator.scenario import Scenario, load_scenario
+from trisafed.simulator.scenario import Scenario
+from trisafed.simulator.scenario_file import load_scenario
 from trisafed.simulator.session import as_simulated, simulate
 from trisafed.simulator.workers import Machines
 

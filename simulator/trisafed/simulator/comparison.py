@@ -12,6 +12,10 @@ from trisafed.simulator.result import Result
 Results: TypeAlias = Mapping[str, Sequence[Result]]  # by contender, then by seed
 
 
+def metric_of(results: Results) -> str:
+    return next(iter(results.values()))[0].metric
+
+
 def spread(values: Sequence[float | None], digits: str) -> str:
     """The mean and the standard deviation. A run that never got there spoils the mean."""
     known = [value for value in values if value is not None]
@@ -22,11 +26,14 @@ def spread(values: Sequence[float | None], digits: str) -> str:
 
 def table(results: Results, target: float | None) -> str:
     """In Markdown."""
-    metric = next(iter(results.values()))[0].metric
-    scale, digits, unit = (100, ".1f", ", %") if metric == "accuracy" else (1, ".4g", "")
-    header = ["", f"final {metric}{unit}", "swing", "rounds", "MB up", "MB down"]
+    metric = metric_of(results)
+    scale, digits, sign = (100, ".1f", "%") if metric == "accuracy" else (1, ".4g", "")
+    most = max(fmean(run.final.bytes_up for run in runs) for runs in results.values())
+    size, unit = (1e6, "MB") if most >= 1e6 else (1e3, "kB")
+    title = f"final {metric}, {sign}" if sign else f"final {metric}"
+    header = ["", title, "swing", "rounds", f"{unit} up", f"{unit} down"]
     if target is not None:
-        header += [f"{what} to {scale * target:g}" for what in ("seconds", "rounds", "MB")]
+        header += [f"{what} to {scale * target:g}{sign}" for what in ("seconds", "rounds", unit)]
     rows = [header, ["---"] * len(header)]
     for name, runs in results.items():
         finals = [run.final.metrics.get(metric) for run in runs]
@@ -35,14 +42,14 @@ def table(results: Results, target: float | None) -> str:
             spread([final and scale * final for final in finals], digits),
             f"{scale * fmean(run.swing for run in runs):#.2g}",
             f"{fmean(run.final.round for run in runs):.0f}",
-            f"{fmean(run.final.bytes_up for run in runs) / 1e6:.1f}",
-            f"{fmean(run.final.bytes_down for run in runs) / 1e6:.1f}",
+            f"{fmean(run.final.bytes_up for run in runs) / size:.1f}",
+            f"{fmean(run.final.bytes_down for run in runs) / size:.1f}",
         ]
         if target is not None:
             points = [run.reached(target) for run in runs]
             row.append(spread([p.seconds if p else None for p in points], ".0f"))
             row.append(spread([p.round if p else None for p in points], ".0f"))
-            row.append(spread([p.megabytes if p else None for p in points], ".1f"))
+            row.append(spread([p.traffic / size if p else None for p in points], ".1f"))
         rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

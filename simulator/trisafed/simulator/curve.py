@@ -49,16 +49,18 @@ class Curve:
                 self._submit("score", weights, self._scenario.score_examples),
             )
 
-    def finish(self, point: Point, deliver_best: bool) -> tuple[Point, list[Array], str]:
-        """The final model with its score on all of the test data, and the metric that counts."""
+    def finish(self, point: Point, deliver_best: bool) -> tuple[Point, list[Array]]:
+        """The final model, and the point at which it was made, scored on all of the test data."""
         weights = self._hub.model.deployed
         if deliver_best and self._best:
-            weights = self._best[1]
+            point, weights = self._best
         self._collect()
-        final = replace(point, metrics=dict(self._submit("score", weights, None).result()))
+        return replace(point, metrics=dict(self._submit("score", weights, None).result())), weights
+
+    def deciding_metric(self, final: Point) -> str:
         if (metric := self._board.metric(_as_score(final))) not in final.metrics:
             log.warning("the final score has no usable '%s'", metric)
-        return final, weights, metric
+        return metric
 
     def _collect(self) -> None:
         if self._open is None:

@@ -26,8 +26,8 @@ from trisafed.common.supervised import size_of
 from trisafed.server.evaluator import Evaluator
 from trisafed.simulator.attacks import corrupt, mislabelled
 from trisafed.simulator.problem import Problem
+from trisafed.simulator.repeatable import seed_all
 from trisafed.simulator.scenario import Attack
-from trisafed.simulator.seeding import seed_all
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -73,7 +73,7 @@ class Engine:
         self._now, self._bytes_up, self._bytes_down, self._failures = 0.0, 0, 0, 0
         self._idle_switches = 0
         self._most_failures = max(_FAILURES_IN_A_ROW, _FAILURES_FOR_EACH_SLOT * stage.slots)
-        self.curve = Curve(stage.hub, stage.scenario, stage.settings, stage.submit)
+        self._curve = Curve(stage.hub, stage.scenario, stage.settings, stage.submit)
 
     def run(self) -> tuple[Result, list[Array]]:
         """The result, and the final model."""
@@ -84,17 +84,18 @@ class Engine:
                 self._pass_time()
             for fact in facts:
                 self._carry_out(fact)
-        final, weights, metric = self.curve.finish(self._point(), state.ended.deliver_best)
+        model, weights = self._curve.finish(self._point(), state.ended.deliver_best)
         members = [state.members.get(device.name) for device in self._devices]
         result = Result(
             ended=state.ended.reason,
-            metric=metric,
+            metric=self._curve.deciding_metric(model),
             goal=self._stage.settings.evaluation.goal,
-            final=final,
-            curve=self.curve.points,
+            final=replace(self._point(), metrics=model.metrics),
+            curve=self._curve.points,
             updates=[member.updates if member else 0 for member in members],
             discarded=sum(member.discarded for member in members if member),
             epsilon=self._rules.epsilon(),
+            model_round=model.round,
         )
         return result, weights
 
@@ -109,9 +110,9 @@ class Engine:
         then = min(next_event, deadline)
         if then == math.inf:
             raise self._deadlock()
-        if self.curve.next_time <= then:
-            self._now = self.curve.next_time
-            self.curve.score(self._point())
+        if self._curve.next_time <= then:
+            self._now = self._curve.next_time
+            self._curve.score(self._point())
             if self._now < then:
                 return
         self._note_idling(deadline)
@@ -208,8 +209,8 @@ class Engine:
             case TaskDropped(cause="restarted"):
                 self._note_failure("devices go off before they finish")
             case RoundClosed():
-                if self.curve.is_due_after(fact.round):
-                    self.curve.score(self._point())
+                if self._curve.is_due_after(fact.round):
+                    self._curve.score(self._point())
                 if self._stage.scenario.growth.every == "round":
                     self._grow()
         self._stage.on_fact(fact)

@@ -20,8 +20,8 @@ from trisafed.common.models import DemoCnn, build_model, built_in_for
 from trisafed.common.plugins import load_callable
 from trisafed.common.settings import Data
 from trisafed.common.supervised import score, size_of
+from trisafed.simulator.repeatable import seed_all
 from trisafed.simulator.scenario import Scenario
-from trisafed.simulator.seeding import seed_all
 
 Loop: TypeAlias = Callable[[nn.Module, Dataset[Any], Task], Mapping[str, float] | None]
 Scorer: TypeAlias = Callable[[Any, Dataset[Any]], tuple[int, Mapping[str, float]]]

@@ -19,8 +19,8 @@ class Point:
     metrics: dict[str, float]
 
     @property
-    def megabytes(self) -> float:
-        return (self.bytes_up + self.bytes_down) / 1e6
+    def traffic(self) -> int:
+        return self.bytes_up + self.bytes_down
 
     def row(self) -> dict[str, float]:
         return self.metrics | {key: value for key, value in vars(self).items() if key != "metrics"}
@@ -31,18 +31,24 @@ class Result:
     ended: str
     metric: str
     goal: str | None
-    final: Point  # scored on all of the test data
+    final: Point  # the whole run's time and bytes, and its model's score on all of the test data
     curve: list[Point]
     updates: list[int]  # by device
     discarded: int  # tasks lost to drop-outs, or refused
-    epsilon: float | None = None
+    epsilon: float | None
+    model_round: int  # the last round, or the best one if a score ended the run
+
+    @property
+    def scores(self) -> list[Point]:
+        """A run may end before its first score is due."""
+        return self.curve or [self.final]
 
     def reached(self, target: float | None, after: float = 0) -> Point | None:
         """The first score from which the target held for three in a row, or to the end."""
         if target is None:
             return None
         sign = sign_of(self.metric, self.goal)
-        curve = [point for point in self.curve if point.seconds >= after]
+        curve = [point for point in self.scores if point.seconds >= after]
         good = [
             sign * (point.metrics.get(self.metric, -sign * 1e300) - target) >= 0 for point in curve
         ]
@@ -61,6 +67,7 @@ class Result:
         return {
             "accuracy": None,
             **self.final.metrics,
+            "model_round": self.model_round,
             "rounds": self.final.round,
             "seconds": self.final.seconds,
             "bytes_up": self.final.bytes_up,
@@ -70,7 +77,7 @@ class Result:
             "swing": self.swing,
             "seconds_to_target": reached and reached.seconds,
             "rounds_to_target": reached and reached.round,
-            "bytes_to_target": reached and reached.bytes_up + reached.bytes_down,
+            "bytes_to_target": reached and reached.traffic,
             "epsilon": self.epsilon,
             "ended": self.ended,
         }

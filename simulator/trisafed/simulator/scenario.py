@@ -2,27 +2,26 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     model_validator,
 )
 
-from trisafed.common.configuration import flatten, load_settings, read_toml
+from trisafed.common.configuration import flatten, load_settings
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.plugins import suggestion
+from trisafed.common.presets import PRESETS
 from trisafed.common.settings import Section, Settings, Share
+from trisafed.simulator.mistakes import checked
 
-SHIPPED = Path(__file__).with_name("scenarios")
 _MOST_EXAMPLES = 200_000_000
 
 T = TypeVar("T")
@@ -102,6 +101,7 @@ class Scenario(Section):
     seconds: PositiveFloat | None = None
     rounds: PositiveInt | None = None
     target: float | None = None
+    target_metric: str | None = None
     score_every: Seconds = 5
     score_examples: PositiveInt = 2000
     score_on: Annotated[Literal["test", "validation"], _ANY_CASE] = "test"
@@ -125,8 +125,16 @@ class Scenario(Section):
 
     def changed(self, **values: object) -> "Scenario":
         """A checked copy. Values of None are left out."""
-        given = {key: value for key, value in values.items() if value is not None}
-        return _validate(self.model_dump() | given, "the scenario")
+        return self.overlaid({key: value for key, value in values.items() if value is not None})
+
+    def overlaid(self, values: Mapping[str, object]) -> "Scenario":
+        """A new target is not bound to the old one's metric."""
+        kept = self.model_dump(exclude={"target_metric"} if "target" in values else None)
+        return checked(Scenario, {**kept, **values})
+
+    def target_for(self, metric: str) -> float | None:
+        """An accuracy says nothing of a run on other data, which is judged by its loss."""
+        return self.target if self.target_metric in (None, metric) else None
 
     def settings_for(
         self,
@@ -136,70 +144,10 @@ class Scenario(Section):
     ) -> Settings:
         """Of a preset or a contender. The scenario's own settings rank just above the preset's."""
         name = name if name in self.contenders else name and name.lower()
+        if name and name not in (known := {*self.contenders, *PRESETS}):
+            raise TrisaFedError(f"unknown preset '{name}'; {suggestion(name, known)}")
         shared, own = flatten(self.settings), flatten(self.contenders.get(name or "", {}))
         preset = own.pop("preset", "trisafed") if name in self.contenders else name
         if self.seconds or self.rounds:  # a preset's own end would make a comparison unfair
             shared = {"stop.rounds": None} | shared
         return load_settings(preset, config, overrides, scenario=shared | own)
-
-
-def load_scenario(source: str | Path = "default") -> Scenario:
-    """A TOML file, or the name of a scenario that ships with the package."""
-    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
-    path = Path(source) if Path(source).is_file() else shipped.get(str(source).lower())
-    if path is None:
-        raise TrisaFedError(f"there is no scenario '{source}'; {suggestion(str(source), shipped)}")
-    values = _lower_keys(read_toml(path))
-    base: dict[str, Any] = {}
-    if name := str(values.pop("extends", "")).lower():
-        if name not in shipped:
-            raise TrisaFedError(f"{source}: cannot extend '{name}'; {suggestion(name, shipped)}")
-        base = load_scenario(shipped[name]).model_dump()
-    for table in (base, values):
-        if isinstance(table.get("settings"), dict):
-            table["settings"] = flatten(table["settings"])
-    for key, value in values.items():
-        merges = isinstance(value, dict) and isinstance(base.get(key), dict) and key != "contenders"
-        base[key] = base[key] | value if merges else value
-    scenario = _validate(base, str(source))
-    for key, kind in (("alpha", "dirichlet"), ("classes", "classes")):
-        if key in values.get("partition", ()) and scenario.partition.kind != kind:
-            raise TrisaFedError(f"{source}: partition.{key} needs partition.kind = '{kind}'")
-    for contender in (None, *scenario.contenders):
-        scenario.settings_for(contender)  # a misspelt key should show now
-    return scenario
-
-
-def _lower_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key.lower(): _lower_keys(value) if isinstance(value, dict) else value
-        for key, value in table.items()
-    }
-
-
-def _validate(values: Mapping[str, object], source: str) -> Scenario:
-    try:
-        return Scenario.model_validate(values)
-    except ValidationError as error:
-        # A misspelt key is also a missing one, and the better thing to say.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    message = first["msg"].removeprefix("Value error, ")
-    if not first["loc"]:
-        raise TrisaFedError(f"{source}: {message}")
-    path = [str(step) for step in first["loc"][:2]]
-    if first["type"] == "extra_forbidden":
-        key = ".".join(path)
-        raise TrisaFedError(f"{source}: unknown key '{key}'; {suggestion(key, _keys())}")
-    key = ".".join(path) if ".".join(path) in _keys() else path[0]
-    if first["type"] == "missing" and len(first["loc"]) <= 2:
-        raise TrisaFedError(f"{source}: {key} is missing")
-    raise TrisaFedError(f"{source}: {key} cannot be {first['input']!r}: {message}")
-
-
-def _keys() -> list[str]:
-    keys = ["extends", *Scenario.model_fields]
-    for name, field in Scenario.model_fields.items():
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                keys += [f"{name}.{key}" for key in kind.model_fields]
-    return keys

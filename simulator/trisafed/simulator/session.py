@@ -1,11 +1,13 @@
 """Setting a simulation up, and running it."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.files import check_writable
 from trisafed.common.model_file import save_model_file
 from trisafed.common.settings import Settings
 from trisafed.common.supervised import size_of
@@ -19,10 +21,12 @@ from trisafed.simulator.hub import Hub
 from trisafed.simulator.lockers import Lockers
 from trisafed.simulator.partition import classes_of
 from trisafed.simulator.problem import Problem, load_problem
+from trisafed.simulator.repeatable import generators_kept, one_thread
 from trisafed.simulator.result import Result
 from trisafed.simulator.scenario import Scenario
-from trisafed.simulator.seeding import generators_kept
-from trisafed.simulator.workers import Machines, one_thread, workers
+from trisafed.simulator.workers import Machines, workers
+
+log = logging.getLogger("trisafed")
 
 
 def simulate(
@@ -42,10 +46,8 @@ def simulate(
     """
     settings = as_simulated(settings or scenario.settings_for(), scenario, seed)
     machines = machines or Machines()
-    if save and not save.parent.is_dir():
-        raise TrisaFedError(f"cannot write {save}: there is no folder {save.parent}")
-    if save and save.is_dir():
-        raise TrisaFedError(f"cannot write {save}: it is a folder")
+    if save:
+        check_writable(save)
     with generators_kept(), one_thread(), tempfile.TemporaryDirectory() as folder:
         problem = problem or load_problem(scenario, settings.data, seed)
         layout = plan_layout(describe(problem.module), settings.layers)
@@ -59,6 +61,8 @@ def simulate(
                 scenario, settings, seed, slots, hub, fleet, targets, submit, lockers, on_fact
             )
             result, weights = Engine(stage).run()
+    if not result.final.round:
+        log.warning("no round closed in %g s, so the model is untrained", result.final.seconds)
     if save:
         metadata = {"schema": problem.schema.model_dump_json()} if problem.schema else {}
         save_model_file(save, to_state_dict(layout, weights), metadata)

@@ -1,4 +1,4 @@
-"""The global generators, from which the user's model, data and loop may draw."""
+"""What makes a run repeat bit for bit: the global generators, and the number of threads."""
 
 import random
 from collections.abc import Iterator
@@ -26,3 +26,16 @@ def generators_kept() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Sums depend on how many threads share them, and results must not."""
+    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
+    torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.deterministic = deterministic
