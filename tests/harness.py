@@ -3,6 +3,7 @@
 They are forked from one process that has torch loaded, so each starts in milliseconds.
 """
 
+import ctypes
 import itertools
 import multiprocessing
 import os
@@ -35,6 +36,14 @@ def wait_for(condition, timeout=PATIENCE):
         assert time.monotonic() < deadline, f"waited {timeout} s in vain"
         time.sleep(0.02)
     return value
+
+
+def bound_by_modes():
+    """Takes away root's right to any file, for the rest of this process's life."""
+    header, no_capabilities = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    libc = ctypes.CDLL(None)
+    libc.prctl(28, 4, 0, 0, 0)  # SECBIT_NO_SETUID_FIXUP, or `access` would give it back
+    assert libc.capset(header, no_capabilities) == 0
 
 
 def _child(job, stem, environment):

@@ -92,7 +92,12 @@ def test_a_large_private_run_is_paged_and_its_text_stays_text(lab, visit):
 
     def closed(n):
         if n == 60_000:
-            return {"shares": [], "cause": "rollback to round 59990", "epsilon": 3}
+            return {
+                "shares": [],
+                "cause": "rollback to round 59990",
+                "restores": 59990,
+                "epsilon": 3,
+            }
         update = share(f"site-{n % 2000}", began=n - 0.9, arrived=n - 0.1)
         score = {markup: 1000 if n == 31_410 else 1} if n % 10 == 0 else None
         return {"shares": [update], "score": score, "epsilon": n / 20_000}

@@ -5,13 +5,12 @@ import io
 import math
 import random
 import shutil
-import sys
 from contextlib import closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.harness import ROOT
+from tests.harness import ROOT, bound_by_modes
 from tests.watching import dashboard_of, get, share, view, write_run
 from trisafed.cli.status import render_status
 from trisafed.server.narration import describe_round
@@ -36,7 +35,7 @@ def samples(text):
 
 
 def rollback(to):
-    return {"shares": [], "cause": f"rollback to round {to}"}
+    return {"shares": [], "cause": f"rollback to round {to}", "restores": to}
 
 
 def test_scope_bytes_and_shares(tmp_path):
@@ -159,11 +158,21 @@ def test_format_1_opens_whole_and_is_not_written_to(lab):
     assert (state.stat().st_mtime_ns, contents()) == before
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it needs SQLite's unix-none")
-def test_a_copy_with_a_log_but_no_index_is_read_with_its_log(tmp_path):
-    state, copy = write_run(tmp_path / "run", [{}]), tmp_path / "copy"
+@pytest.mark.parametrize("mode", [0o700, 0o500])
+def test_a_copy_with_a_log_but_no_index_is_read_with_its_log(lab, mode):
+    state, copy = write_run(lab.folder / "run", [{}]), lab.folder / "copy"
     with closing(Database(state)) as database:
         database.set("ended", {"reason": "only in the log", "deliver_best": False})
         shutil.copytree(state, copy, ignore=shutil.ignore_patterns("*-shm"))
-    assert read_status(copy)["ended"] == "only in the log"
-    assert sorted(path.name for path in copy.iterdir()) == ["run.db", "run.db-wal"]
+    copy.chmod(mode)
+    reader = lab.spawn(lambda: bound_by_modes() or read_status(copy))
+    assert reader.result()["ended"] == "only in the log"
+
+
+def test_a_reader_leaves_the_log_of_a_server_that_is_just_starting(tmp_path):
+    state = write_run(tmp_path / "run", [{}])
+    (state / "run.db-wal").touch()  # SQLite makes this, and then its index
+    with closing(Database(state, read_only=True)):
+        server = Database(state, create=True)
+    with closing(server):
+        assert (state / "run.db-wal").exists()

@@ -51,6 +51,20 @@ def test_a_live_run_exports_while_snapshots_replace_each_other(lab):
     assert len(list((server.state / "models").glob("snapshot-*"))) <= 2
 
 
+@pytest.mark.parametrize("run", [None, "format-2"])
+def test_other_users_can_read_nothing_in_a_folder_that_was_open_to_them(lab, run):
+    state = lab.folder / "state"
+    state.mkdir(0o755)
+    if run:
+        shutil.copyfile(ROOT / "tests/fixtures" / run / "run.db", state / "run.db")
+        (state / "run.db").chmod(0o644)
+        assert "another" in lab.server(layered).error()
+    else:
+        assert lab.server(three, insecure=False).address
+    readable = [path for path in state.iterdir() if path.stat().st_mode & 0o077]
+    assert [path.name for path in readable] == ["server.lock"]
+
+
 @pytest.fixture
 def finished(lab):
     server = lab.server(three, "--rounds", 1)

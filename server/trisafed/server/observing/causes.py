@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trisafed.server.observing.record import Json, Record, rolls_back_to
+from trisafed.server.observing.record import Json, Record
 from trisafed.server.rules.facts import PAUSED
 
 _NAMES_SHOWN = 5
@@ -30,7 +30,7 @@ def is_blocked(record: Record) -> bool:
 
 def causes(record: Record) -> list[str]:
     found = _hold_ups(record) if _is_training(record) else []
-    if record.last and (target := rolls_back_to(record.last)) is not None:
+    if (target := record.last.get("restores")) is not None:
         found.append(f"Round {record.round:,} went back to round {target:,}.")
     return found
 

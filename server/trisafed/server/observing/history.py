@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from trisafed.server.observing.record import PAGE, SOURCES, Json, Record, rolls_back_to, summarize
+from trisafed.server.observing.record import PAGE, SOURCES, Json, Record, summarize
 
 _POINTS = 256
 _MOST_SERIES = 64  # clients name the metrics
@@ -120,7 +120,7 @@ class History:
 
     def _add_round(self, closed: Json, record: Record) -> None:
         row, shares = summarize(closed), closed["shares"]
-        if (target := rolls_back_to(closed)) is not None:
+        if (target := closed.get("restores")) is not None:
             self._roll_back(target, record)
             self.rollbacks.append({"round": row["round"], "seconds": row["seconds"], "to": target})
         for share in shares:

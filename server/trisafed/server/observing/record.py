@@ -153,8 +153,3 @@ def summarize(closed: Mapping[str, Any]) -> Json:
         "epsilon": closed.get("epsilon"),
         "metrics": closed["metrics"],
     }
-
-
-def rolls_back_to(closed: Mapping[str, Any]) -> int | None:
-    found = None if closed["shares"] else re.match(r"rollback to round (\d+)", closed["cause"])
-    return int(found[1]) if found else None

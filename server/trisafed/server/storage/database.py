@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +35,24 @@ _PAGE_BYTES = 2**20
 
 
 def _connect_read_only(path: Path) -> sqlite3.Connection:
-    """SQLite's own read-only mode makes files beside a database, or fails where it cannot."""
+    """SQLite's own read-only mode makes a log and its index, or fails where it cannot."""
     has_log, has_index = (Path(f"{path}-{suffix}").exists() for suffix in ("wal", "shm"))
     options = "mode=ro" if has_log else "immutable=1"
-    if is_bare_copy := has_log and not has_index and os.name == "posix":
+    # Without locks, SQLite deletes an empty log on closing, even one that a server has just made.
+    if is_bare_copy := has_log and not has_index and not os.access(path.parent, os.W_OK):
         options += "&vfs=unix-none"
     sql = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True, isolation_level=None)
     if is_bare_copy:
         sql.execute("PRAGMA locking_mode = EXCLUSIVE")  # which keeps the log's index in memory
     return sql
+
+
+def _make_private(path: Path) -> None:
+    """The folder may have been made by the user. SQLite gives new logs their database's mode."""
+    path.touch(mode=0o600)
+    for file in path.parent.glob(f"{path.name}*"):
+        with suppress(FileNotFoundError, PermissionError):  # on a volume that keeps no modes
+            file.chmod(0o600)
 
 
 class Database:
@@ -59,6 +68,8 @@ class Database:
             if read_only:
                 self._sql = _connect_read_only(path)
             else:
+                if create:
+                    _make_private(path)
                 self._sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             if not self.format and create:
                 self._sql.execute("PRAGMA journal_mode = WAL")

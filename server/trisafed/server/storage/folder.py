@@ -29,9 +29,11 @@ class Folder:
         if not (self.path / "run.db").exists():
             for stray in (*self.models.glob("*"), *self.uploads.glob("*")):
                 raise TrisaFedError(f"{self.path} holds {stray} but no run.db; use another --state")
+        is_new = not self.path.exists()  # the parent of one that was made for us may be unreadable
         for folder in (self.path, self.uploads, self.models, self.orders, self._spares):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            sync(folder.absolute().parent)
+        for folder in (self.path, self.path.absolute().parent) if is_new else (self.path,):
+            sync(folder)
         try:
             self._lock.acquire(timeout=0.5)  # `is_served` may hold it for an instant
         except Timeout:
