@@ -10,6 +10,9 @@ from PIL import Image
 
 from tests.harness import wait_for
 from tests.models import adding, three
+from trisafed.common.data.schema import Column, Schema
+from trisafed.common.model_file import save_model_file
+from trisafed.common.models import build_model
 
 every_preset = pytest.mark.parametrize("preset", ["fedavg", "fedyogi", "trisafed"])
 
@@ -127,9 +130,29 @@ def test_a_table_with_targets_near_ten_thousand_is_learnt(lab, preset):
         rows = "".join(f"{area:.1f},{9000 + 10 * area:.2f}\n" for area in areas)
         (lab.folder / f"{name}.csv").write_text("area,price\n" + rows)
         site(lab, server, name, "table", f"{name}.csv", "--label", "price")
-    (lab.folder / "new.csv").write_text("area\n70\n130\n")
-    _, *rows = predictions(lab, server, "new.csv")
-    assert [float(price) for _, price in rows] == pytest.approx([9700, 10300], abs=100)
+    (lab.folder / "new.csv").write_text("id,area\nA,70\n\n=B,130\n")
+    header, *rows = predictions(lab, server, "new.csv")
+    assert (header, [row[2] for row in rows]) == (["row", "price", "id"], ["A", "'=B"])
+    assert [float(row[1]) for row in rows] == pytest.approx([9700, 10300], abs=100)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([".", "new.csv"], "is not a file; `trisafed export` writes"),
+        (["new.csv", "model.safetensors"], "new.csv is damaged, or is not a safetensors file"),
+        (["foreign.safetensors", "new.csv"], "was not trained on tables"),
+        (["model.safetensors", "new.csv", "--model", "cnn"], "does not fit the model 'cnn'"),
+        (["model.safetensors", "old.csv"], "there is no file or folder 'old.csv'"),
+    ],
+)
+def test_a_mistake_with_predict_is_explained(lab, arguments, message):
+    schema = Schema(kind="table", classes=["a", "b"], columns=[Column(name="x", kind="number")])
+    state = build_model("table", schema).state_dict()
+    save_model_file(lab.folder / "model.safetensors", state, {"schema": schema.model_dump_json()})
+    save_model_file(lab.folder / "foreign.safetensors", state, {"schema": "v2"})
+    (lab.folder / "new.csv").write_text("x\n1\n")
+    assert message in lab.run("predict", *arguments).error()
 
 
 def test_added_rows_are_picked_up_and_a_bad_one_stops_nothing(lab):

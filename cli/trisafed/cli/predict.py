@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
 
 from trisafed.common.data.schema import Schema
-from trisafed.common.data.sources import input_files, read_inputs
+from trisafed.common.data.sources import read_inputs
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.model_file import load_model_file
 from trisafed.common.models import build_model, built_in_for
@@ -19,35 +21,48 @@ _BATCH = 1024
 
 @torch.no_grad()
 def print_predictions(weights: Path, data: Path, model_spec: str | None) -> None:
+    model, schema = _load(weights, model_spec)
+    inputs, names = read_inputs(data, schema)
+    outputs = torch.cat([predict(model, batch) for batch in inputs.split(_BATCH)])
+    columns = [(name, list(map(spreadsheet_text, cells))) for name, cells in names.items()]
+    if schema.kind != "images":
+        columns.insert(0, ("row", list(range(1, len(inputs) + 1))))
+    columns[1:1] = _answers(outputs, schema)
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(spreadsheet_text(name) for name, _ in columns)
+    writer.writerows(zip(*(cells for _, cells in columns), strict=True))
+
+
+def _load(weights: Path, model_spec: str | None) -> tuple[nn.Module, Schema]:
+    if not weights.is_file():
+        raise TrisaFedError(f"{weights} is not a file; `trisafed export` writes the model to one")
     state, metadata = load_model_file(weights)
-    if "schema" not in metadata:
+    try:
+        schema = Schema.model_validate_json(metadata["schema"])
+    except (KeyError, ValidationError) as error:
         raise TrisaFedError(
             f"{weights} was not trained on tables or image folders; load it in Python"
-        )
-    schema = Schema.model_validate_json(metadata["schema"])
-    model = build_model(model_spec or built_in_for(schema), schema).eval()
+        ) from error
+    spec = model_spec or built_in_for(schema)
+    model = build_model(spec, schema).eval()
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        raise TrisaFedError(f"give the --model that the run used. {error}") from error
-    inputs = read_inputs(data, schema)
-    outputs = torch.cat([predict(model, batch) for batch in inputs.split(_BATCH)])
-    images = schema.kind == "images"
-    names = (
-        list(map(spreadsheet_text, input_files(data, schema)))
-        if images
-        else range(1, len(inputs) + 1)
-    )
-    header = ["file" if images else "row", spreadsheet_text(schema.target.name or "prediction")]
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+        raise TrisaFedError(
+            f"{weights} does not fit the model '{spec}'; give the --model that the run used"
+        ) from error
+    return model, schema
+
+
+def _answers(outputs: Tensor, schema: Schema) -> list[tuple[str, list[object]]]:
+    label = schema.target.name or "prediction"
     if schema.task == "regression":
-        amounts = (f"{value:.7g}" for value in outputs.flatten().tolist())
-        writer.writerows([header, *zip(names, amounts, strict=True)])
-        return
-    if outputs.numel() == len(inputs):  # one logit for two classes
-        outputs = torch.stack([torch.zeros(len(inputs)), outputs.flatten()], dim=1)
+        return [(label, [f"{value:.7g}" for value in outputs.flatten().tolist()])]
+    if outputs.numel() == len(outputs):  # one logit for two classes
+        outputs = torch.stack([torch.zeros(len(outputs)), outputs.flatten()], dim=1)
     chances, winners = outputs[:, : len(schema.classes)].softmax(1).max(1)
     classes = list(map(spreadsheet_text, schema.classes))
-    writer.writerow([*header, "probability"])
-    for name, winner, chance in zip(names, winners.tolist(), chances.tolist(), strict=True):
-        writer.writerow([name, classes[winner], f"{chance:.4f}"])
+    return [
+        (label, [classes[winner] for winner in winners.tolist()]),
+        ("probability", [f"{chance:.4f}" for chance in chances.tolist()]),
+    ]

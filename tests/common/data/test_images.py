@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from trisafed.common.data.schema import Schema, agree
-from trisafed.common.data.sources import input_files, open_source, read_inputs
+from trisafed.common.data.sources import open_source, read_inputs
 from trisafed.common.errors import TrisaFedError
 
 SCHEMA = Schema(kind="images", classes=["cat", "dog"], channels=1, height=4, width=4)
@@ -45,8 +45,9 @@ def test_new_images_are_turned_upright_and_named(tmp_path):
     image, exif = Image.fromarray(np.tile(np.uint8([255, 0, 0, 0]), (4, 1))), Image.Exif()
     exif[0x0112] = 6
     image.save(tmp_path / "turned.png", exif=exif)
-    assert read_inputs(tmp_path, SCHEMA)[0, 0].sum(1).tolist() == [4, 0, 0, 0]
-    assert input_files(tmp_path, SCHEMA) == [str(tmp_path / "turned.png")]
+    inputs, names = read_inputs(tmp_path, SCHEMA)
+    assert inputs[0, 0].sum(1).tolist() == [4, 0, 0, 0]
+    assert names == {"file": [str(tmp_path / "turned.png")]}
 
 
 def test_train_and_test_folders_are_parts_unless_train_is_a_class(tmp_path):

@@ -8,7 +8,9 @@ from pydantic import ValidationError
 
 from trisafed.common.data.disclosure import describe_labels, describe_numbers, describe_words
 from trisafed.common.data.schema import Column, NotEnoughData, Schema, SiteSummary, agree
-from trisafed.common.errors import TrisaFedError
+from trisafed.common.errors import Refused, TrisaFedError
+from trisafed.common.settings import Settings
+from trisafed.server.rules.agreement import Agreement
 
 AGE = Column(name="age", kind="number", centre=40, scale=3)
 
@@ -52,6 +54,10 @@ def test_labels_become_classes_or_amounts(labels, options, classes):
     [
         (site(columns=[Column(name="sex")]), "'south' lacks the column 'age' of 'north'"),
         (site(columns=[Column(name="age", kind="category")]), "'age' holds number .* 'south'"),
+        (
+            SiteSummary(kind="table", columns=[Column(name="y")], target=AGE),
+            "'south' predicts 'age', but 'north' predicts 'y'",
+        ),
         (site([0, 1]), "'y' holds numbers at 'south', but words at 'north'"),
         (SiteSummary(kind="images"), "table at 'north', but images at 'south'"),
     ],
@@ -59,6 +65,16 @@ def test_labels_become_classes_or_amounts(labels, options, classes):
 def test_a_conflict_names_the_site_and_column(other, message):
     with pytest.raises(TrisaFedError, match=message):
         agree({"north": site(), "south": other})
+
+
+def test_a_site_with_the_wrong_file_shuts_others_out_only_while_it_is_there():
+    agreement = Agreement(Settings(), None)
+    agreement.add("wrong", site(columns=[Column(name="sex")]), now=0)
+    with pytest.raises(Refused, match="lacks the column"):
+        agreement.add("north", site(), now=5)
+    agreement.add("north", site(), now=11)
+    agreement.add("south", site(), now=60)
+    assert (agreement.names, agreement.schema().columns) == ({"north", "south"}, [AGE])
 
 
 def test_many_whole_numbers_need_a_stated_task():

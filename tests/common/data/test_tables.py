@@ -95,7 +95,11 @@ def test_dates(table, day):
         ('x,y\n1,a\n2,"b\n3,a\n', SCHEMA, "row 3: a quote is opened and never closed"),
         ("x,y\n1,a\n2,emu\n", SCHEMA, "row 3, column 'y': the class 'emu' is not one"),
         ("who,x,y\nAl,1,a\nTotal,1,a\n", SCHEMA, "row 3: remove this row of totals"),
-        ("xx,y\n1,a\n", SCHEMA, "has no column 'x'; did you mean 'xx'"),
+        ("xx,y\n1,a\n", SCHEMA, "has no column 'x'; the model needs each.*: xx, y"),
+        ("x,y\n12%,a\n15,a\n", SCHEMA, "row 3, column 'x': '15' lacks the % of other rows"),
+        ("x,y\n31.01.66,a\n", DATES, "row 2, column 'x': '31.01.66' may be in this century or"),
+        ("x,y\n1,a\n2,a\n", schema_of("flag"), "row 3, column 'x': '2' is neither yes nor no"),
+        ("id,x,y\n#1,1,a\n#2,1,5,a\n", SCHEMA, "row 3: 4 cells, but the header has 3"),
         ("x,X,y\n1,1,a\n", SCHEMA, "has two columns named 'X'"),
         (b"x,y\n1,a\n1,\xe9\n", SCHEMA, "row 3: not UTF-8"),
     ],
@@ -158,7 +162,7 @@ def test_two_sites_encode_the_same_row_alike(table, tmp_path):
     assert north.load(schema)[2][0].tolist() == south.load(schema)[0][0].tolist() == expected
     assert south.load(schema).targets.tolist() == [1]
     table("smoker,age,home_town\nno,32,Oslo\nyes,,Rome\n", "new.csv")
-    first, second = read_inputs(tmp_path / "new.csv", schema).tolist()
+    first, second = read_inputs(tmp_path / "new.csv", schema)[0].tolist()
     assert (first, second[:2], sum(second[2:])) == (expected, [0, 0], 2)
 
 
@@ -176,7 +180,62 @@ def test_a_test_table_that_arrives_later_is_not_trained_on(table, tmp_path):
     assert values(open_source(str(tmp_path), label="y", split="test")) == [2]
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes", "targets"),
+    [
+        ("Yes - no Y", ["no", "Y"], [1, 0, 1]),
+        ("1 . 0 1", ["0", "1"], [1, 0, 1]),
+        ("+ - - +", ["+", "-"], [0, 1, 1, 0]),
+    ],
+)
+def test_a_dash_is_a_missing_label_only_where_it_can_be_no_class(table, labels, classes, targets):
+    source = table("x,y\n" + "".join(f"1,{label}\n" for label in labels.split()))
+    schema = agree({"north": source.summary()})
+    assert (schema.classes, source.load(schema).targets.tolist()) == (classes, targets)
+
+
 def test_spellings_of_a_class_are_one_class(table):
     source = table("x,y\n1,café\n1,café\n1,CAFE\u0301.\n1,tea\x00\n1,ｔｅａ\n1,tea\n1,tea\n")
     assert source.summary().classes == ["café", "tea"]
     assert source.load(None).targets.tolist() == [0, 0, 0, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("label", ["x", "discharged"])
+def test_a_site_cannot_take_another_column_for_the_label(table, tmp_path, label):
+    schema = agree({"north": table("x,y\nyes,no\nno,yes\n").summary()})
+    table("x,y,discharged\nyes,no,yes\n", "late.csv")
+    with pytest.raises(TrisaFedError, match=f"the run predicts 'y', but --label is '{label}'"):
+        open_source(str(tmp_path / "late.csv"), label=label).load(schema)
+    table("x,result\nyes,yes\n", "renamed.csv")
+    renamed = open_source(str(tmp_path / "renamed.csv"), label="result")
+    assert renamed.load(schema).targets.tolist() == [1]
+
+
+def test_a_column_in_another_unit_is_pointed_out(table, caplog):
+    kilos, grams = (
+        table("x,y\n" + "".join(f"{i * unit},{'ab'[i % 2]}\n" for i in range(50, 90)), name)
+        for unit, name in [(1, "kilos.csv"), (1000, "grams.csv")]
+    )
+    alone = agree({"north": kilos.summary()})
+    kilos.load(alone)
+    assert not caplog.text
+    grams.load(alone)
+    assert "grams.csv: column 'x' is on another scale than the run's (64 ± 16)" in caplog.text
+    kilos.load(agree({"north": kilos.summary(), "south": grams.summary()}))
+    assert "kilos.csv: column 'x' is on another scale" in caplog.text
+
+
+def test_new_rows_keep_their_identifiers_and_guesses_are_pointed_out(table, tmp_path, caplog):
+    schema = agree({"north": table("x,town,y\n" + "1,Oslo,a\n2,Rome,b\n" * 5).summary()})
+    table("Case ID,x,town\n007,1,OSLO\n\n,2,Olso\nB,-,\n", "new.csv")
+    assert read_inputs(tmp_path / "new.csv", schema)[1] == {"Case ID": ["007", "", "B"]}
+    unseen, empty = caplog.messages
+    assert "row 4, column 'town': 'Olso' was rare or absent in training" in unseen
+    assert "1 row(s) give the model no value, as row 5" in empty
+
+
+def test_a_workbook_is_not_passed_over_in_silence(table, tmp_path, caplog):
+    with pytest.raises(TrisaFedError, match="save its sheet as CSV UTF-8"):
+        table(b"PK", "june.xlsx")
+    open_source(str(tmp_path), label="y")
+    assert "june.xlsx is a workbook, which is not read" in caplog.text

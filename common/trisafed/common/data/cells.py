@@ -1,6 +1,7 @@
 """Reading a column's cells as numbers, dates or words."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
@@ -16,7 +17,8 @@ from trisafed.common.data.schema import FEW_CLASSES, FLAGS, MAX_NUMBER, Kind
 from trisafed.common.errors import TrisaFedError
 
 MISSING = ["", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n", "?"]
-MISSING_NUMBER = ["none", "-", "--", "–", "—", ".", "missing", "unknown"]  # as words, these count
+DASHES = ["-", "--", "–", "—", "."]
+MISSING_NUMBER = [*DASHES, "none", "missing", "unknown"]  # as words, these count
 SPACES = " \u00a0\u202f\u2009"
 CURRENCY = "[$€£¥₹]"
 NUMBER_SHAPES = {
@@ -30,6 +32,7 @@ DATE_SHAPE = (
 )
 DATE_FORMATS = ["%Y %m %d", "%d %b %Y", "%d %B %Y", "%d %b %y", "%b %d %Y", "%B %d %Y"]
 DAY_FIRST, MONTH_FIRST = ["%d %m %Y", "%d %m %y"], ["%m %d %Y", "%m %d %y"]
+DAYS_AHEAD = 3650  # any later, and a year of two digits may well be a year of birth
 
 Floats = NDArray[np.float64]
 
@@ -42,10 +45,22 @@ def _blank(cells: pa.Array, spellings: list[str]) -> pa.Array:
     return pc.if_else(pc.is_in(cells, pa.array(spellings)), None, cells)
 
 
+def _distinct(cells: pa.Array) -> tuple[list[str], NDArray[Any]]:
+    encoded = cells.dictionary_encode()
+    return encoded.dictionary.to_pylist(), np.asarray(encoded.indices.fill_null(-1))
+
+
 def is_missing(cells: pa.Array) -> NDArray[np.bool_]:
     if pa.types.is_string(cells.type):
         cells = _blank(pc.utf8_lower(cells), MISSING)
     return _mask(pc.is_null(cells, nan_is_null=True))
+
+
+def lacks_label(cells: pa.Array) -> NDArray[np.bool_]:
+    """A dash is a class beside "+" and other words, but a gap among yes and no, or numbers."""
+    dashes = _mask(pc.is_in(cells.cast(pa.string()), pa.array(DASHES)))
+    are_gaps = dashes.any() and Cells(cells, str, lambda: None).kind in ("flag", "number")
+    return is_missing(cells) | (dashes & are_gaps)
 
 
 class Cells:
@@ -80,9 +95,7 @@ class Cells:
     @cached_property
     def words(self) -> tuple[list[str], NDArray[Any]]:
         """The different values, and which one each row has (-1 if none)."""
-        text = pc.if_else(is_missing(self._cells), None, self._cells.cast(pa.string()))
-        encoded = text.dictionary_encode()
-        return encoded.dictionary.to_pylist(), np.asarray(encoded.indices.fill_null(-1))
+        return _distinct(pc.if_else(is_missing(self._cells), None, self._cells.cast(pa.string())))
 
     def counts(self) -> Counter[str]:
         names, codes = self.words
@@ -97,16 +110,25 @@ class Cells:
         self.refuse(np.abs(values) > MAX_NUMBER, "is too large")
         return values
 
+    @property
+    def flags(self) -> Floats:
+        """1 for yes and 0 for no, NaN where missing."""
+        shaped = _mask(pc.match_substring_regex(self._bare, r"^[01]([.,]0+)?$").fill_null(True))
+        self.refuse(~shaped, "is neither yes nor no; correct or empty it")
+        return self.numbers
+
     @cached_property
     def dates(self) -> Floats:
         """Days since 1970, NaN where missing. The time of day is dropped."""
-        encoded = self._days.dictionary_encode()
-        days = encoded.dictionary.to_pylist()
-        codes = np.asarray(encoded.indices.fill_null(-1))
+        days, codes = _distinct(self._days)
         day_first = _day_numbers(days, DAY_FIRST).take(codes)
         month_first = _day_numbers(days, MONTH_FIRST).take(codes)
         filled = _mask(self._text.is_valid())
         self.refuse(filled & np.isnan(day_first) & np.isnan(month_first), "is not a date")
+        ahead = np.fmin(day_first, month_first) > time.time() / 86400 + DAYS_AHEAD
+        if ahead.any():
+            short = ~_mask(pc.match_substring_regex(self._days, r"\d{4}"))
+            self.refuse(ahead & short, "may be in this century or the last; write the year in full")
         if np.isnan(day_first[filled]).any():
             self.refuse(filled & np.isnan(month_first), "has its day first, unlike other rows")
             return month_first
@@ -187,7 +209,7 @@ class Cells:
 
     def _formatted_numbers(self) -> Floats:
         point, comma = self._fits["."], self._fits[","]
-        self.refuse(~point & ~comma, "is not a number; correct or empty it, or drop the column")
+        self.refuse(~point & ~comma, "is not a number; correct or empty it")
         rarer = ~point if point.sum() >= comma.sum() else ~comma
         self.refuse(rarer, "has another decimal mark than the rest of its column")
         mark = self.decimal_mark or self._file_mark()
@@ -200,7 +222,9 @@ class Cells:
         digits = pc.replace_substring_regex(self._bare, rf"[^\de+\-{mark or '.'}]", "")
         digits = pc.replace_substring(digits, ",", ".")
         values = np.asarray(digits.cast(pa.float64()).fill_null(np.nan))
-        return np.where(_mask(pc.ends_with(self._text, "%")), values / 100, values)
+        percent = _mask(pc.ends_with(self._text, "%"))
+        self.refuse(percent.any() & ~percent & (np.abs(values) > 1), "lacks the % of other rows")
+        return np.where(percent, values / 100, values)
 
 
 def _day_numbers(days: list[str], numeric_formats: list[str]) -> Floats:

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from trisafed.common.errors import TrisaFedError
 
 SEPARATORS = ",;\t|"
 ROWS_SEARCHED = 50
+COMMENT = re.compile(rf"#+\s|#[^{SEPARATORS}]*$")  # but #12 may be the first cell of a row
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,9 @@ def _read_body(
             raise TrisaFedError(problem)
         warn_once(problem)
         rows = rows[rows < last]
+    left_out = []
     for row in uneven:
-        if row.number == last or row.text.startswith("#") or not row.text.strip(f" \t{separator}"):
+        if row.number == last or COMMENT.match(row.text) or not row.text.strip(f" \t{separator}"):
             continue
         problem = (
             f"{path}, row {header_row + row.number}: {row.actual_columns} cells, "
@@ -123,5 +126,7 @@ def _read_body(
         is_cut_short = unterminated and row.number == last - 1 and row.actual_columns < width
         if not (is_footnote or is_cut_short):
             raise TrisaFedError(f"{problem}; a value with '{separator}' in it needs quotes")
-        warn_once(f"{problem}; it is left out")
+        left_out.append(problem)
+    if left_out:
+        warn_once(f"{left_out[0]}; the {len(left_out)} such row(s) at the end are left out")
     return table.slice(0, len(rows)), header_row + rows

@@ -64,13 +64,9 @@ def targets_of(dataset: Dataset[Any]) -> Tensor | Sequence[Any] | None:
             return torch.cat(tensors)
         return [t for part in parts for t in (part.tolist() if isinstance(part, Tensor) else part)]
     found = getattr(dataset, "targets", getattr(dataset, "labels", None))
-    if isinstance(found, Tensor | Sequence):
+    if found is None or isinstance(found, Tensor | Sequence):
         return found
-    return (
-        cast(Sequence[Any], found.tolist())
-        if found is not None and hasattr(found, "tolist")
-        else None
-    )
+    return found.tolist() if hasattr(found, "tolist") else None
 
 
 def hold_out(dataset: Dataset[Any], share: float) -> tuple[Dataset[Any], Dataset[Any]]:
@@ -83,9 +79,8 @@ def hold_out(dataset: Dataset[Any], share: float) -> tuple[Dataset[Any], Dataset
     # alternating labels bias the split.
     held = (identities.double() * GOLDEN_RATIO).frac() > 1 - share
     held[:1] = False
-    if not held.any():
-        return dataset, select(dataset, held.nonzero().flatten())
-    return select(dataset, (~held).nonzero().flatten()), select(dataset, held.nonzero().flatten())
+    train = select(dataset, (~held).nonzero().flatten()) if held.any() else dataset
+    return train, select(dataset, held.nonzero().flatten())
 
 
 def select(dataset: Dataset[Any], indices: Tensor) -> Dataset[Any]:

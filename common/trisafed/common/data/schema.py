@@ -139,8 +139,9 @@ def agree(
         if site.kind != kind:
             raise TrisaFedError(f"the data is {kind} at '{first}', but {site.kind} at '{name}'")
     try:
-        fields = _agree_on_labels(sites, classes, task) | _agree_on_images(sites.values())
-        schema = Schema(kind=kind, columns=_agree_on_columns(sites), **fields)
+        columns = _agree_on_columns(sites)  # first, since a conflict outranks a lack of labels
+        fields = _agree_on_labels(sites, classes, task) | _agree_on_images(kind, sites.values())
+        schema = Schema(kind=kind, columns=columns, **fields)
     except ValidationError as error:
         problem = error.errors()[0]
         raise TrisaFedError(f"the agreed {problem['loc'][0]}: {problem['msg']}") from error
@@ -149,10 +150,9 @@ def agree(
     return schema
 
 
-def _agree_on_images(sites: Iterable[SiteSummary]) -> dict[str, int]:
-    sites = list(sites)
+def _agree_on_images(kind: str, sites: Iterable[SiteSummary]) -> dict[str, int]:
     sizes = [(site.channels, site.height, site.width) for site in sites if site.channels]
-    if not sizes and sites[0].kind != "images":
+    if not sizes and kind != "images":
         return {}
     channels, heights, widths = zip(*(sizes or [(3, 32, 32)]), strict=True)
     return {"channels": max(channels), "height": median_high(heights), "width": median_high(widths)}
@@ -169,8 +169,18 @@ def _agree_on_columns(sites: Mapping[str, SiteSummary]) -> list[Column]:
         if column.kind == "text":
             continue
         for name, site in sites.items():
-            if site.columns and name not in held:
-                raise TrisaFedError(f"'{name}' lacks the column '{column.name}' of '{min(held)}'")
+            if not site.columns or name in held:
+                continue
+            other = min(held)
+            if column_key(site.target.name) == column_key(column.name):
+                raise TrisaFedError(
+                    f"'{name}' predicts '{site.target.name}', but '{other}' predicts "
+                    f"'{sites[other].target.name}'; give every site the same --label"
+                )
+            raise TrisaFedError(
+                f"'{name}' lacks the column '{column.name}' of '{other}'; add it at '{name}', "
+                f"where it may be empty, or remove it at '{other}'"
+            )
         agreed.append(column)
     return agreed
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from trisafed.common.data.base import warn_once
-from trisafed.common.data.cells import Cells, is_missing
+from trisafed.common.data.cells import Cells, is_missing, lacks_label
 from trisafed.common.data.delimited import Grid, split_cells
 from trisafed.common.data.files import stamp
 from trisafed.common.data.schema import column_key, tidy
@@ -43,14 +43,15 @@ class Sheet:
                 repeats_header &= np.asarray(pc.equal(cells, self.names[key]))
         keep &= ~repeats_header
         if label:
-            unlabelled = keep & is_missing(columns[self._key(label)])
+            unlabelled = keep.copy()
+            unlabelled[keep] = lacks_label(columns[self._key(label)].filter(keep))
             if unlabelled.any():
                 row = grid.rows[unlabelled][0]
                 warn_once(f"{path}: rows without '{label}' are left out, such as row {row}")
             keep &= ~unlabelled
         self.rows = grid.rows[keep]
         self._columns = {
-            key: Cells(cells.filter(keep), partial(self._place, key), self._decimal_mark)
+            key: Cells(cells.filter(keep), partial(self._place, key), lambda: self._decimal_mark)
             for key, cells in columns.items()
         }
         if grid.separator and len(self.rows) > 1:
@@ -59,8 +60,11 @@ class Sheet:
     def __getitem__(self, name: str) -> Cells:
         return self._columns[self._key(name)]
 
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in self.names
+
     def _key(self, name: str) -> str:
-        if column_key(name) not in self.names:
+        if name not in self:
             hint = suggestion(name, list(self.names.values())[:100])
             raise TrisaFedError(f"{self.path} has no column '{name}'; {hint}")
         return column_key(name)
@@ -93,11 +97,8 @@ class Sheet:
         if TOTAL.fullmatch(last.as_py()) and pc.sum(pc.equal(first_column, last)).as_py() == 1:
             raise TrisaFedError(f"{self.path}, row {self.rows[-1]}: remove this row of totals")
 
-    def _decimal_mark(self) -> str | None:
-        return self._mark_of_other_columns
-
     @cached_property
-    def _mark_of_other_columns(self) -> str | None:
+    def _decimal_mark(self) -> str | None:
         marks = {cells.decimal_mark for cells in self._columns.values()} - {None}
         if marks:
             return marks.pop() if len(marks) == 1 else None

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from trisafed.common.data import arrays
-from trisafed.common.data.base import Source, Split
+from trisafed.common.data.base import Source, Split, warn_once
 from trisafed.common.data.examples import Examples, as_floats, hold_out
-from trisafed.common.data.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, Listing
+from trisafed.common.data.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, Listing
 from trisafed.common.data.schema import Schema, agree
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.plugins import require_extra
 from trisafed.common.settings import Data
 
-__all__ = ["Source", "input_files", "load_train_and_test", "open_source", "read_inputs"]
+__all__ = ["Source", "load_train_and_test", "open_source", "read_inputs"]
 
 SAMPLE = Path(__file__).with_name("sample")
 DOWNLOADABLE = ("fashion-mnist", "mnist", "cifar10")
@@ -64,6 +64,7 @@ def _open_path(path: Path, label: str | None, split: Split) -> Source:
         return arrays.npz_source(path, label, split)
     if idx := arrays.find_idx(path, split):
         return arrays.idx_source(*idx)
+    _check_for_workbooks(path)
     if path.is_file() and path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
         raise TrisaFedError(f"{path}: a data file must be .csv, .tsv, .parquet or .npz")
     has_tables = bool(Listing(path, TABLE_SUFFIXES).files())
@@ -81,17 +82,22 @@ def _open_path(path: Path, label: str | None, split: Split) -> Source:
     return ImageSource(path, split)
 
 
-def input_files(path: str | Path, schema: Schema) -> list[str]:
-    """The files that `read_inputs` reads, in its order. For images, one per input."""
+def _check_for_workbooks(path: Path) -> None:
+    problem = "is a workbook, which is not read; save its sheet as CSV UTF-8"
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        raise TrisaFedError(f"{path} {problem}")
+    if path.is_dir() and (workbooks := Listing(path, WORKBOOK_SUFFIXES).files()):
+        warn_once(f"{workbooks[0]} {problem}")
+
+
+def read_inputs(path: Path, schema: Schema) -> tuple[Tensor, dict[str, list[str]]]:
+    """The model's inputs for new rows or images, and columns that tell which is which."""
+    if not path.exists():
+        raise TrisaFedError(f"there is no file or folder '{path}'")
     suffixes = {"table": TABLE_SUFFIXES, "images": IMAGE_SUFFIXES, "arrays": (".npz",)}[schema.kind]
-    if files := Listing(Path(path), suffixes).files():
-        return files
-    raise TrisaFedError(f"there are no {', '.join(suffixes[:3])} files at {path}")
-
-
-def read_inputs(path: str | Path, schema: Schema) -> Tensor:
-    """The model's inputs for new rows or images, which need no labels."""
-    files = input_files(path, schema)
+    _check_for_workbooks(path)
+    if not (files := Listing(path, suffixes).files()):
+        raise TrisaFedError(f"there are no {', '.join(suffixes[:3])} files in {path}")
     if schema.kind == "table":
         require_extra("pyarrow", "tables", "reading tables")
         from trisafed.common.data.tables import read_rows
@@ -101,8 +107,9 @@ def read_inputs(path: str | Path, schema: Schema) -> Tensor:
         require_extra("PIL", "images", "reading images")
         from trisafed.common.data.images import read_images
 
-        return read_images(files, schema)
+        return read_images(files, schema), {"file": files}
     try:
-        return as_floats(arrays.as_inputs(arrays.read_npz(Path(path), arrays.INPUT_NAMES, "test")))
+        inputs = as_floats(arrays.as_inputs(arrays.read_npz(path, arrays.INPUT_NAMES, "test")))
     except arrays.UNREADABLE as error:
         raise TrisaFedError(f"cannot read {path}: {error}") from error
+    return inputs, {}

@@ -6,6 +6,7 @@ from trisafed.common.settings import Settings
 
 # Sites that are started together should all have a say, even without --min-clients.
 _SETTLE_SECONDS = 10
+_GONE_SECONDS = 10  # a site that waits asks again at least every 2
 _SERVER = "the server's evaluation data"  # no client can have this name
 
 
@@ -13,6 +14,7 @@ class Agreement:
     def __init__(self, settings: Settings, own: SiteSummary | None) -> None:
         self._data, self._needed = settings.data, settings.schedule.min_clients
         self._sites = {_SERVER: own} if own else {}
+        self._heard: dict[str, float] = {}
         self._last_news = 0.0
         self._lack = ""
 
@@ -23,7 +25,14 @@ class Agreement:
     def add(self, name: str, summary: SiteSummary, now: float) -> None:
         if name not in self._sites:
             self._last_news = now
-        sites = self._sites | {name: summary}
+        self._heard[name] = now
+        try:
+            self._adopt(self._sites | {name: summary})
+        except Refused:  # a site that came with the wrong file and left must not shut others out
+            gone = {site for site in self.names if now > self._heard[site] + _GONE_SECONDS}
+            self._adopt({n: s for n, s in self._sites.items() if n not in gone} | {name: summary})
+
+    def _adopt(self, sites: dict[str, SiteSummary]) -> None:
         try:
             agree(sites, self._data.classes, self._data.task)
         except NotEnoughData as lack:
