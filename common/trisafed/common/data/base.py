@@ -15,6 +15,8 @@ from trisafed.common.data.examples import no_examples
 from trisafed.common.data.schema import Schema, SiteSummary, agree, value_key
 from trisafed.common.errors import TrisaFedError
 
+MAX_GIB = 4
+
 Split = Literal["train", "test"]
 
 
@@ -72,6 +74,11 @@ class Source(ABC):
 
     @abstractmethod
     def _build(self, schema: Schema | None) -> Dataset[Any]: ...
+
+
+def check_size(name: str, examples: int, bytes_each: int) -> None:
+    if examples * bytes_each > MAX_GIB << 30:
+        raise TrisaFedError(f"{name}: {examples} examples would take over {MAX_GIB} GiB")
 
 
 def class_indices(

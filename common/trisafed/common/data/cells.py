@@ -101,6 +101,12 @@ class Cells:
         names, codes = self.words
         return Counter(dict(zip(names, np.bincount(codes[codes >= 0]).tolist(), strict=True)))
 
+    def values(self, kind: Kind) -> Floats:
+        if kind == "flag":
+            shaped = pc.match_substring_regex(self._bare, r"^[01]([.,]0+)?$").fill_null(True)
+            self.refuse(~_mask(shaped), "is neither yes nor no; correct or empty it")
+        return self.dates if kind == "date" else self.numbers
+
     @cached_property
     def numbers(self) -> Floats:
         """NaN where a value is missing."""
@@ -109,13 +115,6 @@ class Cells:
             values = self._formatted_numbers()
         self.refuse(np.abs(values) > MAX_NUMBER, "is too large")
         return values
-
-    @property
-    def flags(self) -> Floats:
-        """1 for yes and 0 for no, NaN where missing."""
-        shaped = _mask(pc.match_substring_regex(self._bare, r"^[01]([.,]0+)?$").fill_null(True))
-        self.refuse(~shaped, "is neither yes nor no; correct or empty it")
-        return self.numbers
 
     @cached_property
     def dates(self) -> Floats:

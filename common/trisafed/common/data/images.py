@@ -1,5 +1,6 @@
 """A folder of images, with one subfolder per class."""
 
+import math
 import os
 import zlib
 from collections import Counter
@@ -12,14 +13,13 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from trisafed.common.data.base import Source, Split, class_indices, warn_once
+from trisafed.common.data.base import Source, Split, check_size, class_indices, warn_once
 from trisafed.common.data.disclosure import describe_labels
 from trisafed.common.data.examples import Examples
 from trisafed.common.data.files import IMAGE_SUFFIXES, Listing, Stamp, stamp
 from trisafed.common.data.schema import MAX_SIDE, Schema, SiteSummary
 from trisafed.common.errors import TrisaFedError
 
-MAX_DECODED_BYTES = 4 << 30
 HEADERS_SAMPLED = 200
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
@@ -74,7 +74,8 @@ class ImageSource(Source):
 
     def _build(self, schema: Schema | None) -> Examples:
         schema = self._require(schema, "images")
-        shape = _shape_within_limit(self.name, schema, len(self._stamps))
+        shape = schema.channels, schema.height, schema.width
+        check_size(self.name, len(self._stamps), math.prod(shape))
         if shape != self._shape:
             self._shape, self._decoded = shape, {}
         self._decoded = {p: entry for p, entry in self._decoded.items() if p in self._stamps}
@@ -98,14 +99,8 @@ class ImageSource(Source):
 
 
 def read_images(paths: list[str], schema: Schema) -> Tensor:
-    _shape_within_limit(paths[0], schema, 4 * len(paths))  # a float takes four bytes
+    check_size(paths[0], len(paths), 4 * schema.channels * schema.height * schema.width)  # floats
     return torch.from_numpy(np.stack([_decode(path, schema) for path in paths])) / 255
-
-
-def _shape_within_limit(name: str, schema: Schema, images: int) -> tuple[int, int, int]:
-    if images * schema.channels * schema.height * schema.width > MAX_DECODED_BYTES:
-        raise TrisaFedError(f"{name}: the images would take over {MAX_DECODED_BYTES >> 30} GiB")
-    return schema.channels, schema.height, schema.width
 
 
 def _stored_shape(path: str) -> tuple[int, int, int] | None:

@@ -21,6 +21,9 @@ from trisafed.common.plugins import suggestion
 
 MAX_FILE_BYTES = 1 << 30
 QUIET_SECONDS = 1.0
+IDENTIFIER = re.compile(
+    r"(?i:(.*[ _.-])?(id|uuid)|index|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[Dd]"
+)
 TOTAL = re.compile(r"(?i)(grand |sub)?totals?:?|sum:?")
 
 

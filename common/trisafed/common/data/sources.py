@@ -64,7 +64,8 @@ def _open_path(path: Path, label: str | None, split: Split) -> Source:
         return arrays.npz_source(path, label, split)
     if idx := arrays.find_idx(path, split):
         return arrays.idx_source(*idx)
-    _check_for_workbooks(path)
+    if label or path.is_file():
+        _check_for_workbooks(path)
     if path.is_file() and path.suffix.lower() not in (*TABLE_SUFFIXES, ".txt"):
         raise TrisaFedError(f"{path}: a data file must be .csv, .tsv, .parquet or .npz")
     has_tables = bool(Listing(path, TABLE_SUFFIXES).files())
@@ -95,12 +96,13 @@ def read_inputs(path: Path, schema: Schema) -> tuple[Tensor, dict[str, list[str]
     if not path.exists():
         raise TrisaFedError(f"there is no file or folder '{path}'")
     suffixes = {"table": TABLE_SUFFIXES, "images": IMAGE_SUFFIXES, "arrays": (".npz",)}[schema.kind]
-    _check_for_workbooks(path)
+    if schema.kind == "table":
+        _check_for_workbooks(path)
     if not (files := Listing(path, suffixes).files()):
         raise TrisaFedError(f"there are no {', '.join(suffixes[:3])} files in {path}")
     if schema.kind == "table":
         require_extra("pyarrow", "tables", "reading tables")
-        from trisafed.common.data.tables import read_rows
+        from trisafed.common.data.table_inputs import read_rows
 
         return read_rows(files, schema)
     if schema.kind == "images":
