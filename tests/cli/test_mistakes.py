@@ -44,6 +44,21 @@ def test_a_mistake_is_named(lab, arguments, message):
     assert message in command.log
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--model", "tabel"), "did you mean 'table'"),
+        (("--model", "image"), "needs images"),
+        (("--model", "table", "--save", "."), "it is a folder"),
+    ],
+)
+def test_a_site_finds_its_own_mistakes_before_it_waits_for_the_server(lab, flags, message):
+    (lab.folder / "site.csv").write_text("age,outcome\n31,yes\n47,no\n")
+    nobody = ("--insecure", "--server", "127.0.0.1:0", "--name", "a")
+    site = lab.run("client", "--data", "site.csv", "--label", "outcome", *nobody, *flags)
+    assert message in site.error()
+
+
 def test_help_and_status_do_not_load_torch():
     modules = "trisafed.cli.main, trisafed.cli.status, trisafed.server.status"
     check = (

@@ -18,7 +18,7 @@ from trisafed.common.data.sources import Source
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import check_writable
 from trisafed.common.model_file import save_model_file
-from trisafed.common.models import build_model, move_to
+from trisafed.common.models import build_model, move_to, needs_schema, require_fitting_data
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.supervised import score, size_of
 
@@ -81,9 +81,16 @@ def run_site(
         check_writable(save)
     state = state or default_folder()
     connection = Connection(server, insecure, name, state, give_up_after)
-    schema = _agree_on_data(connection, source) if source.summary() else None
-    model, data = build_model(model_spec, schema), _Split(source, schema, held_share)
-    move_to(model, device)
+    # A mistake here should show before this site has had a say in the schema, and has waited.
+    summary, model = source.summary(), None
+    if needs_schema(model_spec):
+        require_fitting_data(model_spec, summary)
+    else:
+        model = move_to(build_model(model_spec), device)
+    schema = _agree_on_data(connection, source) if summary else None
+    if model is None:
+        model = move_to(build_model(model_spec, schema), device)
+    data = _Split(source, schema, held_share)
     client = Client(
         server,
         model,

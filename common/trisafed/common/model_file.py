@@ -24,6 +24,8 @@ def save_model_file(
     with replacing(path) as draft:
         try:
             save_file(dict(tensors), draft, {"format": "pt", **metadata})
+        except KeyError as error:
+            raise TrisaFedError(f"cannot write {path}: safetensors has no {error}") from error
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from error
 
@@ -31,6 +33,7 @@ def save_model_file(
 def load_model_file(
     path: Path, framework: Framework = "torch"
 ) -> tuple[dict[str, Any], dict[str, str]]:
+    path.open("rb").close()  # safetensors calls any file that it cannot open missing
     try:
         with safe_open(path, framework) as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

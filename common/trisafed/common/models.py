@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from trisafed.common import plugins
-from trisafed.common.data.schema import Schema
+from trisafed.common.data.schema import Schema, SiteSummary
 from trisafed.common.errors import TrisaFedError
 
 
@@ -58,8 +58,6 @@ class _SchemaModel(nn.Module):
 
 class TableMlp(_SchemaModel):
     def __init__(self, schema: Schema) -> None:
-        if not schema.columns:
-            raise TrisaFedError("the model 'table' needs a table, and this data has no columns")
         body = nn.Sequential(
             nn.Linear(schema.inputs, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU()
         )
@@ -68,8 +66,6 @@ class TableMlp(_SchemaModel):
 
 class ImageCnn(_SchemaModel):
     def __init__(self, schema: Schema) -> None:
-        if not schema.channels:
-            raise TrisaFedError("the model 'image' needs images, and this data has none")
         layers: list[nn.Module] = []
         for inputs, outputs in ((schema.channels, 16), (16, 32), (32, 32)):
             # Unlike BatchNorm, GroupNorm keeps no statistics that would differ between sites.
@@ -91,6 +87,19 @@ def needs_schema(spec: str) -> bool:
     return spec in SIZED_BY_SCHEMA
 
 
+def require_fitting_data(spec: str, data: Schema | SiteSummary | None) -> None:
+    """For a model that takes its size from the data."""
+    if data is None:
+        raise TrisaFedError(
+            f"the model '{spec}' takes its size from a table or an image folder; "
+            "for other data, give a model as pkg.mod:build"
+        )
+    if spec == "table" and data.kind != "table" and not data.columns:
+        raise TrisaFedError("the model 'table' needs a table, and this data has no columns")
+    if spec == "image" and data.kind != "images" and not data.channels:
+        raise TrisaFedError("the model 'image' needs images, and this data has none")
+
+
 def move_to(model: nn.Module, device: str) -> nn.Module:
     try:
         return model.to(device)
@@ -103,11 +112,8 @@ def build_model(spec: str, schema: Schema | None = None) -> nn.Module:
     if spec == "cnn":
         return DemoCnn()
     if needs_schema(spec):
-        if schema is None:
-            raise TrisaFedError(
-                f"the model '{spec}' takes its size from a table or an image folder; "
-                "for other data, give a model as pkg.mod:build"
-            )
+        require_fitting_data(spec, schema)
+        assert schema
         return SIZED_BY_SCHEMA[spec](schema)
     if ":" not in spec:
         hint = plugins.suggestion(spec, ["cnn", *SIZED_BY_SCHEMA, "pkg.mod:build"])
