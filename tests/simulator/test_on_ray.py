@@ -91,6 +91,7 @@ def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, small, clust
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    assert "not writable" not in done.stderr
     assert len(list(tmp_path.glob("parent-*"))) == 2  # each node's raylet had a worker that trained
     small.write_text(SMALL)
     local = simulate(load_scenario(small), machines=ALONE)

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import ray
@@ -19,11 +20,13 @@ from trisafed.common.errors import TrisaFedError
 
 
 class _Actor:
-    def __init__(self, worker: Callable[..., Any]) -> None:
-        self._worker = worker
+    """It is sent bytes, since arrays that Ray itself unpacks are read-only."""
 
-    def call(self, *arguments: object) -> Any:
-        return self._worker(*arguments)
+    def __init__(self, worker: bytes) -> None:
+        self._worker = cloudpickle.loads(worker)
+
+    def call(self, arguments: bytes) -> Any:
+        return self._worker(*cloudpickle.loads(arguments))
 
 
 def on_ray(
@@ -41,20 +44,27 @@ def on_ray(
         kind = kind.options(
             num_cpus=1, num_gpus=int(resource == "GPU"), scheduling_strategy="SPREAD"
         )
-        with _failures_as_messages():
-            shared = ray.put(worker)
+        shared = ray.put(_packed(worker))
+        actors = [kind.remote(shared) for _ in range(count)]
         idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for _ in range(count):
-            idle.put(kind.remote(shared))
+        for actor in actors:
+            idle.put(actor)
         callers = ThreadPoolExecutor(count, "ray")
         try:
             yield partial(callers.submit, _call_an_idle_actor, idle)
         finally:
+            # Ray crashes the process if it is shut down while a thread is still in `ray.get`.
             callers.shutdown(wait=False, cancel_futures=True)
+            for actor in actors:
+                ray.kill(actor)
+            callers.shutdown()
 
 
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
+    if ray.is_initialized():  # by the caller, whose connection is not ours to close
+        yield
+        return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         ray.init(address, logging_level=logging.ERROR)
@@ -69,24 +79,20 @@ def _connected(address: str) -> Iterator[None]:
 def _call_an_idle_actor(idle: queue.SimpleQueue[Any], *arguments: object) -> Any:
     actor = idle.get()
     try:
-        with _failures_as_messages():
-            return ray.get(actor.call.remote(*arguments))
-    finally:
-        idle.put(actor)
-
-
-@contextmanager
-def _failures_as_messages() -> Iterator[None]:
-    try:
-        yield
+        return ray.get(actor.call.remote(_packed(arguments)))
     except RayTaskError as error:
         raise error.cause from error
     except RayError as error:
         raise TrisaFedError(f"a worker on the Ray cluster failed: {error}") from error
-    except TypeError as error:  # Ray's word for what will not be pickled
-        raise TrisaFedError(
-            f"the model, data or loop cannot be sent to Ray ({error.__cause__ or error})"
-        ) from error
+    finally:
+        idle.put(actor)
+
+
+def _packed(value: object) -> Any:
+    try:
+        return cloudpickle.dumps(value)
+    except (TypeError, RuntimeError, PicklingError) as error:
+        raise TrisaFedError(f"the model, data or loop cannot be sent to Ray: {error}") from error
 
 
 def _send_own_code_along() -> None:

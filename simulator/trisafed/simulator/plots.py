@@ -31,19 +31,13 @@ def plot(results: Results, target: float | None, against: list[str], path: Path)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         if target is not None:
-            axes.axhline(target, color="grey", linewidth=0.8, linestyle=":")
-            axes.annotate(
-                "target",
-                (0.01, target),
-                xycoords=("axes fraction", "data"),
-                va="bottom",
-                color="grey",
-            )
+            lines.append(axes.axhline(target, color="grey", linewidth=0.8, linestyle=":"))
     if metric == "accuracy":
         panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     panels[0].set_ylabel(metric, parse_math=False)
     _zoom(panels[0], results, metric)
-    legend = figure.legend(lines, list(results), loc="outside right upper", frameon=False)
+    labels = list(results) if target is None else [*results, "target"]
+    legend = figure.legend(lines, labels, loc="outside right upper", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     figure.savefig(path)
