@@ -54,7 +54,7 @@ class Connection:
         self._invite: Invite | None = None
         self._device_lock: FileLock | None = None
         self._state = state
-        self._has_reached = False
+        self._has_reached = self.is_downloading = False
         if insecure:
             if not name:
                 raise TrisaFedError("without an invite, a client needs a name")
@@ -92,7 +92,11 @@ class Connection:
         return self._call(self._channel.stream_stream, "Activate", requests)  # type: ignore[no-any-return]
 
     def pull(self, request: bytes) -> Iterator[bytes]:
-        return self._call(self._channel.unary_stream, "PullModel", request)  # type: ignore[no-any-return]
+        self.is_downloading = True
+        try:
+            yield from self._call(self._channel.unary_stream, "PullModel", request)
+        finally:
+            self.is_downloading = False
 
     def push(self, chunks: Iterator[bytes]) -> bytes:
         first, second = next(chunks), next(chunks, None)

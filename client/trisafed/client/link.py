@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 import grpc
 
 from trisafed.client.connection import Closed, Connection
+from trisafed.common.dialling import HEARTBEAT_SECONDS
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import TensorSpec
 from trisafed.common.proto import federation_pb2 as pb
@@ -97,8 +98,7 @@ class Link:
             outbox = self._outbox
             for message in (pb.ClientMessage(hello=self._hello), *self._standing.values()):
                 outbox.put(message)
-        requests = (message.SerializeToString() for message in iter(outbox.get, None) if message)
-        replies = self._connection.activate(requests)
+        replies = self._connection.activate(self._requests(outbox))
         first = pb.ServerMessage.FromString(next(replies))
         if self._run is None:
             self._run = first.welcome.run
@@ -109,6 +109,16 @@ class Link:
             )
         log.info("joined %s as %s", self._connection.address, first.welcome.name)
         return replies
+
+    def _requests(self, outbox: queue.SimpleQueue[pb.ClientMessage | None]) -> Iterator[bytes]:
+        while True:
+            try:
+                if (message := outbox.get(timeout=HEARTBEAT_SECONDS)) is None:
+                    return
+                yield message.SerializeToString()
+            except queue.Empty:
+                if self._connection.is_downloading:
+                    yield pb.ClientMessage(probe=pb.Probe()).SerializeToString()
 
     def _handle(self, message: pb.ServerMessage) -> None:
         match message.WhichOneof("kind"):

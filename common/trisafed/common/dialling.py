@@ -11,6 +11,10 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.invite import Entrance
 from trisafed.common.settings import check_address
 
+# gRPC pings an end that has been silent, and hangs up unless the answer comes soon. The ping waits
+# behind all the data in a proxy's buffers, so whoever receives a transfer speaks this often.
+HEARTBEAT_SECONDS = 4
+
 
 def host_of(address: str) -> str:
     return address.rpartition(":")[0]
@@ -49,5 +53,5 @@ def cause_of(error: grpc.RpcError, address: str) -> str:
         return f"cannot look up {host_of(address)}: {details.rpartition(': ')[2].rstrip(']')}"
     if not (found := re.search(r"ipv[46]:(\S+:\d+): (?:.*: )?(.+)", details)):
         return details
-    peer = unquote(found[1])
-    return found[2] if peer == address else f"{found[2]}, at {peer}"
+    peer, cause = unquote(found[1]), found[2].replace("tcp handshaker shutdown", "no answer")
+    return cause if peer == address else f"{cause}, at {peer}"

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +12,7 @@ from typing import TypeAlias
 
 import grpc
 
+from trisafed.common.dialling import HEARTBEAT_SECONDS
 from trisafed.common.errors import Busy, NameTaken, TrisaFedError, Unauthorized
 from trisafed.common.protocol import DEVICE_HEADER, NAME_HEADER, check_name
 from trisafed.common.settings import Limits
@@ -34,6 +37,7 @@ class Call:
     credential: str | None
     timer: asyncio.Timeout
     error: TrisaFedError | None = None
+    last_heartbeat: float = -math.inf
 
     def interrupt(self, error: TrisaFedError) -> None:
         if self.error is None and not self.timer.expired():
@@ -51,7 +55,11 @@ class Gate:
 
     @property
     def is_downloading(self) -> bool:
-        return any(kind == "download" for _, kind in self._transfers)
+        """A download's call ends once its last bytes are in buffers. Its heartbeats go on."""
+        lately = time.monotonic() - 3 * HEARTBEAT_SECONDS
+        return any(kind == "download" for _, kind in self._transfers) or any(
+            call.last_heartbeat > lately for call in self._calls
+        )
 
     def close(self) -> None:
         for call in self._calls:

@@ -100,7 +100,7 @@ class Listener:
 
     async def start(self, host: Host, worker: Worker) -> None:
         presence = Presence(self.gate, host, worker, self._limits)
-        transfers = Transfers(self.gate, host, worker, self._limits)
+        transfers = Transfers(self.gate, presence, host, worker, self._limits)
 
         async def agree_on_data(data: bytes, context: Context) -> bytes:
             async with self.gate.admit(context) as call:

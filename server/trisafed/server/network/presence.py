@@ -1,9 +1,12 @@
 """Activate: the stream on which a client is present, and waits for work."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from trisafed.common.dialling import HEARTBEAT_SECONDS
 from trisafed.common.errors import Busy, NameTaken, Refused
 from trisafed.common.framing import parse
 from trisafed.common.proto import federation_pb2 as pb
@@ -64,6 +67,24 @@ class Presence:
                 del self._streams[call.name]
                 stream.closed.set()
 
+    @contextmanager
+    def heartbeat(self, name: str) -> Iterator[None]:
+        """Lets a client hear the server while it uploads."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def beat() -> None:
+            nonlocal timer
+            if stream := self._streams.get(name):
+                stream.outbox.put_nowait(pb.ServerMessage(probe=pb.Probe()))
+            timer = loop.call_later(HEARTBEAT_SECONDS, beat)
+
+        timer = loop.call_later(HEARTBEAT_SECONDS, beat)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     async def _claim_name(self, stream: _Stream) -> None:
         """A process that still answers keeps its name. One that is dead or frozen loses it."""
         name = stream.call.name
@@ -95,6 +116,7 @@ class Presence:
                 await self._worker.call(coordinator.scoring.answer, *answer)
             case "probe":
                 stream.answered.set()
+                stream.call.last_heartbeat = time.monotonic()
             case _:
                 raise Refused("after Hello, a message must be a Report, Skip, Score or Probe")
 

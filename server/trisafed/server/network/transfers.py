@@ -15,6 +15,7 @@ from trisafed.server.host import Host
 from trisafed.server.learning.uploads import Inspection, check_parts
 from trisafed.server.messages import report_from_proto, update_from_proto
 from trisafed.server.network.gate import Context, Gate
+from trisafed.server.network.presence import Presence
 from trisafed.server.network.turns import TURNS, Turn
 from trisafed.server.rules.facts import Task, Update
 from trisafed.server.rules.layers import scope
@@ -44,8 +45,11 @@ class _Clock:
 
 
 class Transfers:
-    def __init__(self, gate: Gate, host: Host, worker: Worker, limits: Limits) -> None:
-        self._gate, self._host, self._worker, self._limits = gate, host, worker, limits
+    def __init__(
+        self, gate: Gate, presence: Presence, host: Host, worker: Worker, limits: Limits
+    ) -> None:
+        self._gate, self._presence = gate, presence
+        self._host, self._worker, self._limits = host, worker, limits
         self._pulls, self._pushes = asyncio.Semaphore(TURNS), asyncio.Semaphore(TURNS)
 
     def _coordinator(self) -> Coordinator:
@@ -61,7 +65,10 @@ class Transfers:
                 await turn.take()
             clock = _Clock(self._limits, turn)
             for chunk in coordinator.edition(exact_round).stream(set(request.held)):
-                await clock.wait_for(context.write(chunk))
+                try:
+                    await clock.wait_for(context.write(chunk))
+                except TimeoutError:
+                    raise Busy(f"the download {clock.overrun()}") from None
                 coordinator.bytes_down += len(chunk)
                 coordinator.activity.hear(call.name)
 
@@ -98,7 +105,8 @@ class Transfers:
     ) -> AsyncIterator[bytes]:
         while True:
             try:
-                data = await clock.wait_for(anext(requests, None))
+                with self._presence.heartbeat(name):
+                    data = await clock.wait_for(anext(requests, None))
             except TimeoutError:
                 raise Refused(f"the upload {clock.overrun()}") from None
             if data is None:
