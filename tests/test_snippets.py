@@ -112,11 +112,11 @@ def start_script(lab, code):
 def write_patients(folder):
     inputs, targets = blobs()[:200]
     rows = [
-        f"{a:.3f},{b:.3f},{c:.3f},kind {t}"
-        for (a, b, c, *_), t in zip(inputs.tolist(), targets.tolist(), strict=True)
+        f"N-{n},{a:.3f},{b:.3f},{c:.3f},kind {targets[n]}"
+        for n, (a, b, c, *_) in enumerate(inputs.tolist())
     ]
     for name in ("patients.csv", "new-patients.csv"):
-        (folder / name).write_text("\n".join(["age,weight,dose,outcome", *rows, ""]))
+        (folder / name).write_text("\n".join(["patient_id,age,weight,dose,outcome", *rows, ""]))
     return rows
 
 
@@ -135,7 +135,8 @@ def test_the_readmes_script_joins_its_server(lab, reader, commands, code):
 
 
 @runs("README.md", commands="--model table")
-def test_the_readmes_way_with_tables(lab, reader, commands):
+@runs("docs/data.md", session="$ trisafed predict")
+def test_the_readmes_way_with_tables(lab, reader, commands, session):
     serve, client, predict = commands.lines
     rows = write_patients(lab.folder)
     server = reader.start(serve, "--rounds 15")
@@ -146,6 +147,11 @@ def test_the_readmes_way_with_tables(lab, reader, commands):
     reader.run(re.search(r"`(trisafed export [^`]*)`", (ROOT / "README.md").read_text())[1])
     guesses = [line.split(",")[1] for line in reader.run(predict).splitlines()[1:]]
     assert sum(row.endswith(guess) for row, guess in zip(rows, guesses, strict=True)) > 130
+
+    typed, _, header, *_ = session.lines
+    printed = reader.run(typed.removeprefix("$ ").partition(" > ")[0]).splitlines()
+    assert printed[0] == header
+    assert printed[1].endswith(",N-0")
 
 
 @runs("README.md", commands="trisafed simulate")
