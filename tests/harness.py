@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from trisafed.cli.main import main
 from trisafed.client import Client
 from trisafed.server.export import export
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 from trisafed.server.storage.database import Database
 
 ROOT = Path(__file__).parents[1]

@@ -31,7 +31,7 @@ from trisafed.client import Client
 from trisafed.common.configuration import load_settings
 from trisafed.common.supervised import score
 from trisafed.server.network.certificates import Authority
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 from trisafed.server.storage.database import Database
 from trisafed.simulator import load_scenario
 

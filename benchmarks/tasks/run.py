@@ -16,7 +16,7 @@ from trisafed.client import Client
 from trisafed.common.configuration import load_settings, parse_assignments
 from trisafed.server.daemon import serve
 from trisafed.server.export import export
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 
 # The presets differ in these, and the comparison is not about them.
 SAME_TRAINER = {"train.epochs": 1, "train.lr": 0.05, "train.batch_size": 32}

@@ -60,7 +60,7 @@ def test_a_site_finds_its_own_mistakes_before_it_waits_for_the_server(lab, flags
 
 
 def test_help_and_status_do_not_load_torch():
-    modules = "trisafed.cli.main, trisafed.cli.status, trisafed.server.status"
+    modules = "trisafed.cli.main, trisafed.cli.status, trisafed.server.observing.status"
     check = (
         f"import sys, {modules}; sys.exit(bool({{'torch', 'numpy', 'grpc'}} & set(sys.modules)))"
     )

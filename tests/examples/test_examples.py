@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from tests.harness import ROOT
 from trisafed.common.supervised import score
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 from trisafed.server.storage.database import Database
 
 EXAMPLES = ROOT / "examples"

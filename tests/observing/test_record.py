@@ -13,12 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.harness import ROOT, bound_by_modes
 from tests.watching import dashboard_of, get, share, view, write_run
 from trisafed.cli.status import render_status
-from trisafed.server.narration import describe_round
 from trisafed.server.observing.dashboard import Dashboard, Query
 from trisafed.server.observing.prometheus import Metrics
+from trisafed.server.observing.status import read_status
 from trisafed.server.observing.tables import write_csv
+from trisafed.server.reporting.narration import describe_round
 from trisafed.server.rules.facts import RoundClosed
-from trisafed.server.status import read_status
 from trisafed.server.storage.database import Database
 
 ABC = [{"name": name} for name in "abc"]

@@ -26,7 +26,7 @@ from trisafed.cli.demo.fleet import plan_fleet
 from trisafed.cli.main import main
 from trisafed.common.data.sources import open_source
 from trisafed.common.invite import Invite
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

@@ -13,7 +13,7 @@ from trisafed.common.data.sources import open_source
 from trisafed.common.models import DemoCnn
 from trisafed.common.supervised import score
 from trisafed.server.daemon import serve
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 
 
 def test_clients_score_the_exact_model_and_the_server_reports_mean_and_spread(lab):

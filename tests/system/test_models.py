@@ -1,6 +1,7 @@
 """Any module: buffers, dtypes, ties, frozen parts and wrappers."""
 
 import math
+import os
 from collections import OrderedDict
 
 import pytest
@@ -12,6 +13,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.harness import wait_for
 from tests.models import adding, holding, layered, shift, three
 from trisafed.client import Client, TrisaFedError
+from trisafed.common.configuration import load_settings
+from trisafed.common.model_file import save_model_file
+from trisafed.common.tensors import describe
+from trisafed.server.daemon import serve
+from trisafed.server.observing.status import read_status
 
 every_preset = pytest.mark.parametrize("preset", ["fedavg", "fedyogi", "trisafed"])
 
@@ -332,6 +338,83 @@ def test_local_layers_recover_from_a_task_that_diverged(lab):
     changes = iter([math.nan, 2])
     client = server.client("a", layered, lambda task, model: adding(next(changes))(task, model))
     assert client.result()["late"].unique().tolist() == [2]
+
+
+class Tempered(nn.Linear):
+    def __init__(self, temperature=5.0):
+        super().__init__(1, 1)
+        self.temperature = temperature
+
+    def get_extra_state(self):
+        return torch.tensor(self.temperature)
+
+    def set_extra_state(self, state):
+        self.temperature = state.item()
+
+
+def test_extra_state_reaches_the_clients_model_and_the_one_that_the_server_scores(lab):
+    values = {"server.listen": "127.0.0.1:0", "server.insecure": True, "stop.rounds": 2}
+    settings = load_settings("fedavg", overrides=values)
+    server = lab.spawn(lambda: serve(settings, Tempered(), lambda m: (1, {"t": m.temperature})))
+    model = Tempered(1.0)
+    for task in Client(server.wait_for_log(r"ning on (\S+)")[1], model, insecure=True, name="a"):
+        model.temperature *= 2
+        task.submit(examples=1)
+    assert model.temperature == 20
+    server.result()
+    assert read_status(lab.folder / "trisafed-state")["metrics"] == {"t": 20}
+
+
+def remembering():
+    model = three()
+    model.register_buffer("memory", torch.ones(20_000))
+    return model
+
+
+def test_a_buffer_that_changes_its_shape_is_named(lab):
+    server = lab.server(remembering, "--rounds", 1)
+    model = remembering()
+    for task in Client(model=model, **server.access("a")):
+        model.memory.resize_(17_000)
+        with pytest.raises(TrisaFedError, match=r"'memory' has changed its shape to \[17000\]"):
+            task.submit(examples=1)
+        break
+
+
+def test_a_sharded_model_is_refused(lab):
+    group = f"file://{lab.folder}/group"
+
+    def shard():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", group, rank=0, world_size=1)
+        sharded = distribute_tensor(torch.ones(4), init_device_mesh("cpu", (1,)), [Shard(0)])
+        with pytest.raises(TrisaFedError, match="'w' is sharded"):
+            describe(holding(w=sharded))
+
+    lab.spawn(shard).result()
+
+
+def test_ranks_that_would_train_on_other_weights_are_refused(lab):
+    group = f"file://{lab.folder}/group"
+
+    def join(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", group, rank=rank, world_size=2)
+        model = nn.parallel.DistributedDataParallel(three())
+        with pytest.raises(TrisaFedError, match="only this one of its 2 ranks"):
+            Client("127.0.0.1:0", model, insecure=True, name="a")
+        torch.distributed.barrier()
+
+    for rank in [lab.spawn(lambda rank=rank: join(rank)) for rank in (0, 1)]:
+        rank.result()
+
+
+def test_a_dtype_that_safetensors_lacks_is_named(tmp_path):
+    with pytest.raises(TrisaFedError, match="complex128"):
+        save_model_file(tmp_path / "model", {"w": torch.ones(1, dtype=torch.complex128)}, {})
 
 
 def test_a_loop_that_changes_a_frozen_parameter_is_told(lab):

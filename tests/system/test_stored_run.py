@@ -17,7 +17,7 @@ from tests.raw_client import RawClient
 from trisafed.common.errors import Unauthorized
 from trisafed.server.export import export
 from trisafed.server.network.access import Access
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 from trisafed.server.steering import give_order
 
 

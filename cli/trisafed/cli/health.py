@@ -3,7 +3,7 @@
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from trisafed.common.dialling import details_of, dial
+from trisafed.common.dialling import cause_of, dial
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.invite import Entrance
 from trisafed.common.protocol import SERVICE
@@ -15,9 +15,7 @@ def require_serving(address: str, trust: Entrance | None, seconds: float) -> Non
         try:
             status = health_pb2_grpc.HealthStub(channel).Check(request, timeout=seconds).status
         except grpc.RpcError as error:
-            cause = details_of(error)
-            raise TrisaFedError(
-                f"no healthy server at {address} ({cause.rpartition('last error: ')[2]})"
-            ) from None
+            cause = cause_of(error, address)
+            raise TrisaFedError(f"no healthy server at {address} ({cause})") from None
     if status != health_pb2.HealthCheckResponse.SERVING:
         raise TrisaFedError(f"the server at {address} answers, but is not serving")

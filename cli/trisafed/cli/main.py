@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from trisafed.cli import process, simulating
-from trisafed.cli.commands import access, demo, deploying, observing, running, steering
+from trisafed.cli import process
+from trisafed.cli.commands import access, demo, deploying, observing, running, simulating, steering
 
 app = typer.Typer(
     help="Asynchronous federated learning for PyTorch.",

@@ -7,6 +7,7 @@ from operator import is_
 import torch
 from torch import Tensor, nn
 
+from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Group, Layout, Role, frozen_stamp, plain_name
 from trisafed.common.tensors import read_pieces, shaped_view, write_group
 
@@ -48,6 +49,7 @@ class Binding:
             and all(slot.tensor.values < _SMALL_TENSOR for slot in group.slots)
         }
         self._members: list[Tensor | None] = []
+        self._copies: dict[str, Tensor] | None = None
         self.refresh()
 
     def refresh(self) -> None:
@@ -56,11 +58,19 @@ class Binding:
         for module in self._model.modules():  # several times quicker than a state_dict
             members += (*module._parameters.values(), *module._buffers.values())
         if len(members) == len(self._members) > 0 and all(map(is_, members, self._members)):
+            self._require_same_shapes(Role.STATISTIC, Role.COUNTER)  # these are resized in place
             return
         state = self._model.state_dict(keep_vars=True)
         self.tensors: list[list[Tensor]] = [[state[n] for n in names] for names in self._names]
-        # A hook can put tensors in a state_dict that no module holds.
-        self._members = members if {*map(id, state.values())} <= {*map(id, members)} else []
+        self._require_same_shapes(Role.STATISTIC, Role.COUNTER, Role.TRAINED, Role.FROZEN)
+        # Extra state, or a hook, can put tensors in a state_dict that no module holds.
+        are_own = {*map(id, state.values())} <= {*map(id, members)}
+        self._members, self._copies = (members, None) if are_own else ([], state)
+
+    def hand_back(self) -> None:
+        """After writing, for a model whose state_dict holds copies."""
+        if self._copies:
+            self._model.load_state_dict(self._copies)
 
     def named(self, role: Role) -> dict[str, Tensor]:
         return {
@@ -95,6 +105,19 @@ class Binding:
 
     @torch.no_grad()
     def restore_local_layers(self, saved: dict[str, Tensor]) -> None:
+        self.refresh()
         for name, tensor in self.named(Role.LOCAL).items():
             if name in saved and saved[name].shape == tensor.shape:
                 tensor.copy_(saved[name])
+        self.hand_back()
+
+    def _require_same_shapes(self, *roles: Role) -> None:
+        for group, tensors in zip(self.layout, self.tensors, strict=True):
+            for slot, tensor in (
+                zip(group.slots, tensors, strict=True) if group.role in roles else ()
+            ):
+                if tensor.shape != slot.tensor.shape:
+                    raise TrisaFedError(
+                        f"'{slot.tensor.name}' has changed its shape to {list(tensor.shape)}; if"
+                        " the first batch does that, run one through the model when you build it"
+                    )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
 from trisafed.client.connection import Connection
@@ -46,8 +47,7 @@ class Client:
         state: str | Path | None = None,
         give_up_after: float = GIVE_UP_SECONDS,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TrisaFedError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        _require_whole(model)
         for keyword, value in {
             "labels": labels,
             "examples": examples,
@@ -109,3 +109,18 @@ class Client:
             if self._visit:
                 self._visit.link.leave(wait=True)
             self._connection.close()
+
+
+def _require_whole(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TrisaFedError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        if (
+            isinstance(module, DistributedDataParallel)
+            and (ranks := module.process_group.size()) > 1
+        ):
+            raise TrisaFedError(
+                f"DistributedDataParallel would have the global weights in only this one of its"
+                f" {ranks} ranks. Give Client the model.module of one rank, and broadcast its"
+                " state_dict to the others at the start of each task"
+            )

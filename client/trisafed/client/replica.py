@@ -12,9 +12,7 @@ from trisafed.common.codecs import decode_piece
 from trisafed.common.framing import unframe
 from trisafed.common.layout import BLOCK, Array, Role
 from trisafed.common.proto import federation_pb2 as pb
-from trisafed.common.tensors import (
-    shaped_view,
-)
+from trisafed.common.tensors import shaped_view
 
 _NARROW = ("float16", "bfloat16", "complex32", "float8")
 
@@ -94,6 +92,7 @@ class Replica:
                     # Changes count from what the model holds, or its rounding would be one.
                     for piece, values in self._binding.read(index):
                         array[piece] = values
+            self._binding.hand_back()
 
     def pulled(self) -> list[tuple[Tensor, Tensor]]:
         """Each trained parameter, beside its global value on the same device."""

@@ -1,7 +1,6 @@
 """One turn of the training loop."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import SupportsFloat, SupportsIndex
@@ -13,29 +12,7 @@ from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
-from trisafed.common.protocol import check_metric_names
-
-
-def plain_metrics(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
-    try:
-        plain = {
-            str(key): float(value.detach() if isinstance(value, Tensor) else value)
-            for key, value in (metrics or {}).items()
-        }
-    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise TrisaFedError(f"metrics must be a dict of single numbers: {error}") from error
-    check_metric_names(plain)
-    return plain
-
-
-def plain_count(examples: SupportsIndex) -> int:
-    try:
-        count = operator.index(examples)
-    except TypeError:
-        count = -1
-    if not 0 <= count < 2**63:
-        raise TrisaFedError(f"the example count must be a whole number from 0, not {examples!r}")
-    return count
+from trisafed.common.results import plain_count, plain_metrics
 
 
 class Task:

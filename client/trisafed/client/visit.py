@@ -17,11 +17,12 @@ from trisafed.client.link import Link
 from trisafed.client.memory import Memory
 from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census, Reporter
-from trisafed.client.task import Task, plain_count, plain_metrics
+from trisafed.client.task import Task
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Role
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_from_proto
+from trisafed.common.results import plain_score
 from trisafed.common.supervised import Evaluate
 from trisafed.common.tensors import describe
 
@@ -184,8 +185,6 @@ class Visit:
         result = self._evaluate(self._model)
         for module, training in modes:  # the user's loop may set its modes only once
             module.training = training
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TrisaFedError("evaluate must return an example count and a dict of metrics")
-        examples, metrics = plain_count(result[0]), plain_metrics(result[1])
+        examples, metrics = plain_score(result)
         score = pb.Score(round=round_number, examples=examples, metrics=metrics)
         self.link.send(pb.ClientMessage(score=score))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 Array: TypeAlias = NDArray[Any]
 
@@ -82,6 +83,7 @@ class Group:
 
 
 Layout: TypeAlias = tuple[Group, ...]
+LAYOUT: TypeAdapter[Layout] = TypeAdapter(Layout)
 
 
 def specs_of(layout: Layout) -> list[TensorSpec]:

@@ -33,6 +33,8 @@ def _require_ordinary(name: str, tensor: object) -> None:
         raise TrisaFedError(f"'{name}' in the model's state_dict is not a tensor")
     if nn.parameter.is_lazy(tensor):
         raise TrisaFedError(f"'{name}' has no shape yet; run one batch through the model first")
+    if hasattr(tensor, "device_mesh"):  # a DTensor, whose module takes a second to import
+        raise TrisaFedError(f"'{name}' is sharded, as by FSDP; a client needs the whole model")
     if tensor.is_meta or tensor.is_quantized or tensor.layout is not torch.strided:
         raise TrisaFedError(f"'{name}' is a meta, quantized or sparse tensor, which cannot travel")
 

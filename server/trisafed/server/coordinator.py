@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
-from trisafed.server.activity import Activity
 from trisafed.server.heap import release_freed_pages
-from trisafed.server.messages import task_to_proto
-from trisafed.server.narration import describe_round
 from trisafed.server.network.downloads import Edition, Publisher
+from trisafed.server.network.messages import task_to_proto
+from trisafed.server.network.peer import Peer
 from trisafed.server.network.turns import TURNS
-from trisafed.server.peer import Peer
+from trisafed.server.reporting.activity import Activity
+from trisafed.server.reporting.narration import describe_round
 from trisafed.server.rules.claims import Report
 from trisafed.server.rules.facts import (
     Ended,
@@ -100,8 +100,9 @@ class Coordinator:
             del self._peers[peer.name]
             self.rules.leave(peer.name)
             self.scoring.forget(peer.name)
+            was_silent = self.activity.clients[peer.name].state == "silent"
             self.activity.leave(peer.name)
-            log.info("%s left", peer.name)
+            log.info("%s left%s", peer.name, ": it had stopped answering" * was_silent)
 
     def skip(self, name: str, task: int) -> None:
         if self.rules.holds(name, task):

@@ -10,13 +10,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trisafed.common.settings import Settings
-from trisafed.server.apart import BuiltApart, can_build_apart
 from trisafed.server.heap import share_one_heap
 from trisafed.server.host import Host
 from trisafed.server.network.listener import Listener
 from trisafed.server.observing.logs import log_as_json
 from trisafed.server.observing.observers import Observers
-from trisafed.server.origin import Origin
+from trisafed.server.origins.apart import BuiltApart, can_build_apart
+from trisafed.server.origins.origin import Origin
 from trisafed.server.storage.folder import Folder
 from trisafed.server.worker import Worker
 
@@ -51,7 +51,7 @@ def serve(
         if evaluate is None and can_build_apart(settings):
             origin = BuiltApart(settings)
         else:
-            from trisafed.server.blueprint import Blueprint
+            from trisafed.server.origins.blueprint import Blueprint
 
             origin = Blueprint(settings, model, evaluate)
         del model  # the run has its own copy

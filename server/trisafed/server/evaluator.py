@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Layout
+from trisafed.common.results import plain_score
 from trisafed.common.supervised import Evaluate
 from trisafed.common.tensors import tensors_by_group, write_group
 from trisafed.server.rules.claims import usable_metrics
@@ -22,13 +22,12 @@ class Evaluator:
     def score(
         self, layout: Layout, weights: Sequence[Array], before_batch: Callable[..., None]
     ) -> tuple[int, dict[str, float]]:
-        tensors = tensors_by_group(layout, self.module.state_dict())
+        state = self.module.state_dict()
+        tensors = tensors_by_group(layout, state)
         for group, array, targets in zip(layout, weights, tensors, strict=True):
             write_group(group, array, targets)
+        self.module.load_state_dict(state)  # extra state is a copy of the module's own
         scripted = isinstance(self.module, torch.jit.ScriptModule)  # these take no hooks
         with nullcontext() if scripted else self.module.register_forward_pre_hook(before_batch):
-            result = self.evaluate(self.module)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TrisaFedError("evaluate must return an example count and a dict of metrics")
-        examples, metrics = result
-        return int(examples), usable_metrics({key: float(value) for key, value in metrics.items()})
+            examples, metrics = plain_score(self.evaluate(self.module))
+        return examples, usable_metrics(metrics)

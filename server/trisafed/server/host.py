@@ -1,7 +1,6 @@
 """A state folder being served: opens or founds its run, and keeps it moving."""
 
 import logging
-import sqlite3
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -12,23 +11,22 @@ from trisafed.common.layout import TensorSpec, first_difference, specs_of
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_to_proto
 from trisafed.common.settings import Settings
-from trisafed.server.bulletin import Bulletin
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.learning.global_model import GlobalModel
-from trisafed.server.narration import describe_layout
-from trisafed.server.origin import Origin, require_same_model
+from trisafed.server.origins.origin import Origin, require_same_model
 from trisafed.server.parts import require_known_parts
+from trisafed.server.reporting.bulletin import Bulletin
+from trisafed.server.reporting.narration import describe_layout
 from trisafed.server.rules.agreement import Agreement
 from trisafed.server.rules.privacy import check_budget
 from trisafed.server.steering import Orders, Verb
-from trisafed.server.storage.database import Database
+from trisafed.server.storage.database import DISK_ERRORS, Database
 from trisafed.server.storage.folder import Folder
 from trisafed.server.storage.run import Run, stored_layout
 from trisafed.server.storage.stored_settings import settings_to_go_on_with, store_settings
 
 log = logging.getLogger("trisafed")
 
-DISK_ERRORS = (OSError, sqlite3.OperationalError)
 _LONGEST_SLEEP = 0.5
 _PRIVATE_SCHEMA = (
     "a private run cannot take its classes and columns from the sites' data; give the server a few"

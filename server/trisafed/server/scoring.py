@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from trisafed.common.layout import Array
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
-from trisafed.server.narration import describe_score
 from trisafed.server.network.downloads import Edition, Publisher
-from trisafed.server.peer import Peer
+from trisafed.server.network.peer import Peer
+from trisafed.server.reporting.narration import describe_score
 from trisafed.server.rules.scores import Score, Scoreboard, Survey
 from trisafed.server.storage.run import Run
 

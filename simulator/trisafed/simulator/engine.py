@@ -14,7 +14,7 @@ from trisafed.client.statistics import Census, Reporter
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Array
 from trisafed.common.settings import Settings
-from trisafed.server.messages import report_from_proto, task_to_proto
+from trisafed.server.network.messages import report_from_proto, task_to_proto
 from trisafed.server.rules.claims import Report
 from trisafed.server.rules.facts import Fact, RoundClosed, Task, TaskDropped
 from trisafed.simulator.curve import Curve

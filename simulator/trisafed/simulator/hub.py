@@ -10,8 +10,8 @@ from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.settings import Settings
 from trisafed.server.learning.global_model import GlobalModel
 from trisafed.server.learning.uploads import Inspection
-from trisafed.server.messages import update_from_proto
 from trisafed.server.network.downloads import Publisher
+from trisafed.server.network.messages import update_from_proto
 from trisafed.server.rules.facts import Fact, RoundClosed
 from trisafed.server.rules.privacy import federation_for
 from trisafed.server.rules.state import State

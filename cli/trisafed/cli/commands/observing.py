@@ -22,7 +22,7 @@ Run = Annotated[Path, Argument(metavar="DIR", help="The server's state folder.")
 def status(state: State = STATE, as_json: AsJson = False) -> None:
     """Show how a run stands. That is its round, scores and clients, and what it waits for."""
     from trisafed.cli.status import render_status
-    from trisafed.server.status import read_status
+    from trisafed.server.observing.status import read_status
 
     found = read_status(state)
     print(json.dumps(found) if as_json else render_status(found))

@@ -11,7 +11,7 @@ from rich.text import Text
 from trisafed.cli.demo.fleet import Device
 from trisafed.common.text import byte_count
 from trisafed.server.observing.record import describe_privacy, describe_scope, read
-from trisafed.server.status import read_status
+from trisafed.server.observing.status import read_status
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 60

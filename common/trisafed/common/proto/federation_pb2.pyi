@@ -275,7 +275,7 @@ class ClientMessage(google.protobuf.message.Message):
     def score(self) -> global___Score: ...
     @property
     def probe(self) -> global___Probe:
-        """The answer to the server's Probe."""
+        """The answer to the server's Probe, or a heartbeat."""
 
     def __init__(
         self,
@@ -605,6 +605,8 @@ global___Finish = Finish
 class Probe(google.protobuf.message.Message):
     """"Are you there?" Sent to a client that keeps a round waiting, so that a frozen one shows as such,
     and when another process claims this client's name. Answer within 5 seconds to keep the name.
+    Whoever receives a transfer also sends one every 4 seconds: gRPC's pings can be stuck behind the
+    data in a proxy's buffers, and the sender would hang up.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

@@ -122,7 +122,7 @@ class Access:
                 "SELECT hash FROM credentials WHERE name = ? AND NOT revoked", name
             )
             self._sql.execute(
-                "UPDATE credentials SET revoked = 1 WHERE ?1 IN (hash, fleet)", (credential,)
+                "UPDATE credentials SET revoked = 1 WHERE ? IN (hash, fleet)", (credential,)
             )
             return sorted(set(names) - set(self.names()))
 

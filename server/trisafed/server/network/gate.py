@@ -16,8 +16,8 @@ from trisafed.common.dialling import HEARTBEAT_SECONDS
 from trisafed.common.errors import Busy, NameTaken, TrisaFedError, Unauthorized
 from trisafed.common.protocol import DEVICE_HEADER, NAME_HEADER, check_name
 from trisafed.common.settings import Limits
-from trisafed.server.host import DISK_ERRORS
 from trisafed.server.network.access import Access
+from trisafed.server.storage.database import DISK_ERRORS
 
 log = logging.getLogger("trisafed")
 

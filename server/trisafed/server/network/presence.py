@@ -14,9 +14,9 @@ from trisafed.common.protocol import spec_from_proto
 from trisafed.common.settings import Limits
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.host import Host
-from trisafed.server.messages import report_from_proto
 from trisafed.server.network.gate import Call, Context, Gate
-from trisafed.server.peer import Peer
+from trisafed.server.network.messages import report_from_proto
+from trisafed.server.network.peer import Peer
 from trisafed.server.rules.claims import MAX_EXAMPLES, require_between, usable_metrics
 from trisafed.server.worker import Worker
 

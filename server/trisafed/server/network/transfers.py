@@ -13,8 +13,8 @@ from trisafed.common.settings import Limits
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.host import Host
 from trisafed.server.learning.uploads import Inspection, check_parts
-from trisafed.server.messages import report_from_proto, update_from_proto
 from trisafed.server.network.gate import Context, Gate
+from trisafed.server.network.messages import report_from_proto, update_from_proto
 from trisafed.server.network.presence import Presence
 from trisafed.server.network.turns import TURNS, Turn
 from trisafed.server.rules.facts import Task, Update

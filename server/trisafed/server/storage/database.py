@@ -31,6 +31,7 @@ _STEPS = (
     """,
 )
 FORMAT = len(_STEPS)
+DISK_ERRORS = (OSError, sqlite3.OperationalError)
 _PAGE_BYTES = 2**20
 
 

@@ -10,10 +10,9 @@ from pydantic import Field, TypeAdapter
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import sync
-from trisafed.common.layout import Array, Layout
+from trisafed.common.layout import LAYOUT, Array, Layout
 from trisafed.server.learning.global_model import GlobalModel
 from trisafed.server.learning.stepping import framework_of
-from trisafed.server.origin import LAYOUT
 from trisafed.server.rules.facts import (
     Ended,
     Fact,

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trisafed.server.activity import Doing
 from trisafed.server.coordinator import Coordinator
+from trisafed.server.reporting.activity import Doing
 from trisafed.server.rules.state import Member
 from trisafed.server.storage.database import Database
 

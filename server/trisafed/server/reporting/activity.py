@@ -8,7 +8,7 @@ from heapq import nsmallest
 from statistics import median
 
 from trisafed.common.proto import federation_pb2 as pb
-from trisafed.server.peer import Peer
+from trisafed.server.network.peer import Peer
 from trisafed.server.rules.facts import Ended, Fact, Task, TaskDropped, Update
 from trisafed.server.rules.federation import Federation
 

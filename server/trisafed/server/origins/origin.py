@@ -3,16 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from pydantic import TypeAdapter
-
 from trisafed.common.data.schema import Schema, SiteSummary
 from trisafed.common.errors import Refused
 from trisafed.common.layout import Array, Layout, TensorSpec, first_difference
 
 if TYPE_CHECKING:
     from trisafed.server.evaluator import Evaluator
-
-LAYOUT: TypeAdapter[Layout] = TypeAdapter(Layout)
 
 
 class Origin(Protocol):
@@ -41,4 +37,4 @@ class Origin(Protocol):
 
 def require_same_model(ours: Iterable[TensorSpec], clients: Sequence[TensorSpec]) -> None:
     if difference := first_difference(ours, clients, "the server's", "this client's"):
-        raise Refused(f"the models differ: {difference}")
+        raise Refused(f"the models differ: {difference}; give both the same model")

@@ -19,9 +19,8 @@ import numpy as np
 
 from trisafed.common.data.schema import Schema
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.layout import Array, Layout, TensorSpec, specs_of
+from trisafed.common.layout import LAYOUT, Array, Layout, TensorSpec, specs_of
 from trisafed.common.settings import Layers, Settings
-from trisafed.server.origin import LAYOUT
 
 
 def can_build_apart(settings: Settings) -> bool:
