@@ -3,8 +3,10 @@ import re
 import pytest
 
 from tests.harness import ROOT
+from trisafed.common.codecs import CODECS
 from trisafed.common.configuration import flatten, load_settings
 from trisafed.common.settings import Settings
+from trisafed.server.parts import OPTIMIZERS, SELECTORS, WEIGHERS
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")]
 
@@ -19,6 +21,20 @@ def test_the_reference_gives_every_setting_with_its_default():
         expected = defaults[key]
         assert value == (pytest.approx(expected, abs=1e-4) if type(value) is float else expected)
         assert rows[key] or not expected, key
+
+
+@pytest.mark.parametrize(
+    ("key", "names"),
+    [
+        ("selection.name", SELECTORS),
+        ("weighting.name", WEIGHERS),
+        ("optimizer.name", OPTIMIZERS),
+        ("wire.upload", CODECS),
+    ],
+)
+def test_the_reference_names_every_part(key, names):
+    row = re.search(rf"^\| `{key}` .*", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)[0]
+    assert [name for name in names if f"`{name}`" not in row] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

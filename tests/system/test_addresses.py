@@ -87,5 +87,5 @@ def test_the_server_says_who_can_reach_it_and_when_invites_fall_behind(lab):
 
 def test_a_model_with_other_names_is_shown_both(lab):
     access = lab.server(three).access("a")
-    with pytest.raises(TrisaFedError, match=r"'0\.w' is in this client's .* which has 'w'$"):
+    with pytest.raises(TrisaFedError, match=r"'0\.w' is in this client's .* which has 'w';"):
         next(iter(Client(model=nn.Sequential(three()), **access)))

@@ -351,11 +351,15 @@ class Tempered(nn.Linear):
     def set_extra_state(self, state):
         self.temperature = state.item()
 
+    def state_dict(self, **options):
+        """Users leave out what is not to be shared."""
+        return {key: value for key, value in super().state_dict(**options).items() if key != "bias"}
+
 
 def test_extra_state_reaches_the_clients_model_and_the_one_that_the_server_scores(lab):
     values = {"server.listen": "127.0.0.1:0", "server.insecure": True, "stop.rounds": 2}
     settings = load_settings("fedavg", overrides=values)
-    server = lab.spawn(lambda: serve(settings, Tempered(), lambda m: (1, {"t": m.temperature})))
+    server = lab.spawn(lambda: serve(settings, Tempered(), lambda m: (1.0, {"t": m.temperature})))
     model = Tempered(1.0)
     for task in Client(server.wait_for_log(r"ning on (\S+)")[1], model, insecure=True, name="a"):
         model.temperature *= 2

@@ -70,7 +70,7 @@ class Binding:
     def hand_back(self) -> None:
         """After writing, for a model whose state_dict holds copies."""
         if self._copies:
-            self._model.load_state_dict(self._copies)
+            self._model.load_state_dict(self._copies, strict=False)  # it may leave tensors out
 
     def named(self, role: Role) -> dict[str, Tensor]:
         return {

@@ -74,7 +74,8 @@ class Replica:
             if part.meaning == pb.Part.OFFSET:
                 codec, anchors = self._anchors[index]
                 anchor = decode_piece(codec, anchors[number], piece, group.dtype)
-                values += anchor if changed is None else anchor.reshape(-1, BLOCK)[changed].ravel()
+                base = anchor if changed is None else anchor.reshape(-1, BLOCK)[changed].ravel()
+                values = np.add(values, base, out=base)  # `values` may be a view of the message
             if changed is None:
                 target[:] = values
             else:

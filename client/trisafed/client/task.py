@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import SupportsFloat, SupportsIndex
+from typing import SupportsFloat, SupportsInt
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class Task:
         self._priors: dict[int, Tensor] = {}
 
     def submit(
-        self, examples: SupportsIndex, metrics: Mapping[str, SupportsFloat] | None = None
+        self, examples: SupportsInt, metrics: Mapping[str, SupportsFloat] | None = None
     ) -> bool:
         """Send the model's change. True means that the server has stored it, and will count it."""
         count, numbers = plain_count(examples), plain_metrics(metrics)

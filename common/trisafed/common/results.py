@@ -1,8 +1,7 @@
 """The counts and metrics that users' code hands over, as plain numbers."""
 
-import operator
 from collections.abc import Mapping
-from typing import SupportsFloat, SupportsIndex
+from typing import SupportsFloat, SupportsInt
 
 from torch import Tensor
 
@@ -22,12 +21,12 @@ def plain_metrics(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, floa
     return plain
 
 
-def plain_count(examples: SupportsIndex) -> int:
+def plain_count(examples: SupportsInt) -> int:
     try:
-        count = operator.index(examples)
-    except TypeError:
+        count = int(examples)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         count = -1
-    if not 0 <= count < 2**63:
+    if not 0 <= count < 2**63 or count != examples:
         raise TrisaFedError(f"the example count must be a whole number from 0, not {examples!r}")
     return count
 

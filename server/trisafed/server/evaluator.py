@@ -26,7 +26,7 @@ class Evaluator:
         tensors = tensors_by_group(layout, state)
         for group, array, targets in zip(layout, weights, tensors, strict=True):
             write_group(group, array, targets)
-        self.module.load_state_dict(state)  # extra state is a copy of the module's own
+        self.module.load_state_dict(state, strict=False)  # extra state in it is only a copy
         scripted = isinstance(self.module, torch.jit.ScriptModule)  # these take no hooks
         with nullcontext() if scripted else self.module.register_forward_pre_hook(before_batch):
             examples, metrics = plain_score(self.evaluate(self.module))

@@ -67,7 +67,6 @@ class Result:
         return {
             "accuracy": None,
             **self.final.metrics,
-            "model_round": self.model_round,
             "rounds": self.final.round,
             "seconds": self.final.seconds,
             "bytes_up": self.final.bytes_up,
@@ -80,4 +79,5 @@ class Result:
             "bytes_to_target": reached and reached.traffic,
             "epsilon": self.epsilon,
             "ended": self.ended,
+            "model_round": self.model_round,
         }

@@ -1,6 +1,7 @@
 import datetime
 import os
 import threading
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -185,6 +186,7 @@ def test_a_test_table_that_arrives_later_is_not_trained_on(table, tmp_path):
     [
         ("Yes - no Y", ["no", "Y"], [1, 0, 1]),
         ("1 . 0 1", ["0", "1"], [1, 0, 1]),
+        ("Y - - Y", ["-", "Y"], [1, 0, 0, 1]),
         ("+ - - +", ["+", "-"], [0, 1, 1, 0]),
     ],
 )
@@ -192,6 +194,13 @@ def test_a_dash_is_a_missing_label_only_where_it_can_be_no_class(table, labels, 
     source = table("x,y\n" + "".join(f"1,{label}\n" for label in labels.split()))
     schema = agree({"north": source.summary()})
     assert (schema.classes, source.load(schema).targets.tolist()) == (classes, targets)
+
+
+@pytest.mark.parametrize("labels", ["1,-\n2,-\n", "1,yes\n2,-\n"])
+def test_a_dash_beside_another_sites_yes_and_no_is_ambiguous(table, labels):
+    north, south = table("x,y\n1,yes\n2,no\n"), table("x,y\n" + labels, "south.csv")
+    with pytest.raises(TrisaFedError, match="at 'south', '-' may mean no or not known"):
+        agree({"north": north.summary(), "south": south.summary()})
 
 
 def test_spellings_of_a_class_are_one_class(table):
@@ -232,6 +241,13 @@ def test_new_rows_keep_their_identifiers_and_guesses_are_pointed_out(table, tmp_
     unseen, empty = caplog.messages
     assert "row 4, column 'town': 'Olso' was rare or absent in training" in unseen
     assert "1 row(s) give the model no value, as row 5" in empty
+
+
+def test_identifiers_stored_as_floats_or_decimals_keep_their_digits(tmp_path):
+    columns = {"x": [1], "case_id": [12345678901.0], "id": pa.array([Decimal(2**53 + 1)])}
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "new.parquet")
+    names = read_inputs(tmp_path / "new.parquet", SCHEMA)[1]
+    assert names == {"case_id": ["12345678901"], "id": ["9007199254740993"]}
 
 
 def test_a_workbook_is_not_passed_over_in_silence(table, tmp_path, caplog):

@@ -13,11 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from trisafed.common.data.schema import FEW_CLASSES, FLAGS, MAX_NUMBER, Kind
+from trisafed.common.data.schema import DASHES, FEW_CLASSES, FLAGS, MAX_NUMBER, Kind
 from trisafed.common.errors import TrisaFedError
 
 MISSING = ["", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n", "?"]
-DASHES = ["-", "--", "–", "—", "."]
 MISSING_NUMBER = [*DASHES, "none", "missing", "unknown"]  # as words, these count
 SPACES = " \u00a0\u202f\u2009"
 CURRENCY = "[$€£¥₹]"
@@ -57,10 +56,13 @@ def is_missing(cells: pa.Array) -> NDArray[np.bool_]:
 
 
 def lacks_label(cells: pa.Array) -> NDArray[np.bool_]:
-    """A dash is a class beside "+" and other words, but a gap among yes and no, or numbers."""
+    """A dash is a class beside words, or yes alone, but a gap among yes and no, or numbers."""
     dashes = _mask(pc.is_in(cells.cast(pa.string()), pa.array(DASHES)))
-    are_gaps = dashes.any() and Cells(cells, str, lambda: None).kind in ("flag", "number")
-    return is_missing(cells) | (dashes & are_gaps)
+    if dashes.any():
+        column = Cells(cells, str, lambda: None)
+        if column.kind == "number" or (column.kind == "flag" and {0, 1} <= set(column.numbers)):
+            return is_missing(cells) | dashes
+    return is_missing(cells)
 
 
 class Cells:

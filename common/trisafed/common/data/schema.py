@@ -23,6 +23,7 @@ MAX_SIDE = 64
 MAX_NUMBER = 1e30
 FEW_CLASSES = 20
 SPARE_SLOTS = 16  # categories that no site has shared are hashed into these
+DASHES = ["-", "--", "–", "—", "."]
 FLAGS = {"yes": "yes", "y": "yes", "true": "yes", "no": "no", "n": "no", "false": "no"}
 
 Name = Annotated[str, Field(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
@@ -229,6 +230,14 @@ def _agree_on_labels(
             raise TrisaFedError(f"'{label}' holds numbers at '{name}', but words at '{worded[0]}'")
         if not site.classes and not classes:
             raise TrisaFedError(f"'{label}' at '{name}' does not look like classes; declare them")
+    answers = {value_key(name) for name in classes if name not in DASHES}
+    if answers == set(FLAGS.values()) or len(_whole_numbers(answers)) > 1:
+        for name, site in labelled.items():
+            for dash in set(site.classes).intersection(DASHES).difference(declared):
+                raise TrisaFedError(
+                    f"in '{label}' at '{name}', '{dash}' may mean no or not known; write which, or"
+                    " empty those cells"
+                )
     numbers = _whole_numbers(classes)
     if numbers and min(numbers) >= 0 and max(numbers) < max(100, 2 * len(numbers)):
         classes = [str(number) for number in range(max(numbers) + 1)]  # label 3 is output 3

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -80,11 +81,9 @@ class Sheet:
         for index, (name, stored) in enumerate(zip(grid.names, grid.table.columns, strict=True)):
             name = tidy(name)
             try:
-                is_number = pa.types.is_floating(stored.type) or pa.types.is_decimal(stored.type)
-                cells = stored.cast(pa.float64() if is_number else pa.string()).combine_chunks()
+                cells = _as_cells(name, stored)
             except pa.ArrowException as error:
                 raise TrisaFedError(f"{self.path}: column '{name}' holds {stored.type}") from error
-            cells = cells if is_number else pc.utf8_trim_whitespace(cells)
             if grid.separator and pc.any(pc.starts_with(cells, '"')).as_py():  # as in: 1, "a"
                 cells = pc.replace_substring_regex(cells, '^"(.*)"$', r"\1")
             if column_key(name) in columns:
@@ -108,6 +107,17 @@ class Sheet:
         # Semicolons suggest a decimal comma. Elsewhere, 1.234 means what it does to a program.
         has_commas = any(cells.has_numbers_with_commas for cells in self._columns.values())
         return None if has_commas or self._separator == ";" else "."
+
+
+def _as_cells(name: str, stored: pa.ChunkedArray) -> pa.Array:
+    """float64 or strings. An identifier keeps all of its digits."""
+    is_float, is_identifier = pa.types.is_floating(stored.type), IDENTIFIER.fullmatch(name)
+    if is_float and is_identifier:
+        with suppress(pa.ArrowInvalid):  # it holds fractions
+            return stored.cast(pa.int64()).cast(pa.string()).combine_chunks()
+    if is_float or (pa.types.is_decimal(stored.type) and not is_identifier):
+        return stored.cast(pa.float64()).combine_chunks()
+    return pc.utf8_trim_whitespace(stored.cast(pa.string()).combine_chunks())
 
 
 def read_sheet(
