@@ -56,7 +56,10 @@ def compare(work, folder):
     """.format(**work)
     yield "trisafed", ours(scenario, folder, "--preset", "fedavg")
     script, task = Path(__file__).with_name("with_flower.py"), work | {"folder": str(folder)}
+    # Without this file, Ray asks cloud metadata addresses, even with usage stats off.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
     quiet = {
+        "HOME": str(folder),
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "RAY_USAGE_STATS_ENABLED": "0",

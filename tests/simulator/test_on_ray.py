@@ -34,6 +34,9 @@ def cluster(tmp_path_factory):
     }
     # Apart from the user's own Ray, and short enough for the names of sockets.
     environment["RAY_TMPDIR"] = scratch = tempfile.mkdtemp()
+    # Without this file, Ray asks cloud metadata addresses, even with usage stats off.
+    Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+    environment["HOME"] = scratch
     nodes = []
     try:
         for flags in (
