@@ -113,9 +113,9 @@ class Binding:
 
     def _require_same_shapes(self, *roles: Role) -> None:
         for group, tensors in zip(self.layout, self.tensors, strict=True):
-            for slot, tensor in (
-                zip(group.slots, tensors, strict=True) if group.role in roles else ()
-            ):
+            if group.role not in roles:
+                continue
+            for slot, tensor in zip(group.slots, tensors, strict=True):
                 if tensor.shape != slot.tensor.shape:
                     raise TrisaFedError(
                         f"'{slot.tensor.name}' has changed its shape to {list(tensor.shape)}; if"

@@ -100,8 +100,7 @@ class Coordinator:
             del self._peers[peer.name]
             self.rules.leave(peer.name)
             self.scoring.forget(peer.name)
-            was_silent = self.activity.clients[peer.name].state == "silent"
-            self.activity.leave(peer.name)
+            was_silent = self.activity.leave(peer.name)
             log.info("%s left%s", peer.name, ": it had stopped answering" * was_silent)
 
     def skip(self, name: str, task: int) -> None:

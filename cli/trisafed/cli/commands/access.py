@@ -7,10 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from trisafed.cli.options import (
-    STATE,
-    State,
-)
+from trisafed.cli.options import STATE, State
 from trisafed.common.errors import TrisaFedError
 
 app = typer.Typer()

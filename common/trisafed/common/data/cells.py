@@ -57,8 +57,10 @@ def is_missing(cells: pa.Array) -> NDArray[np.bool_]:
 
 def lacks_label(cells: pa.Array) -> NDArray[np.bool_]:
     """A dash is a class beside words, or yes alone, but a gap among yes and no, or numbers."""
-    dashes = _mask(pc.is_in(cells.cast(pa.string()), pa.array(DASHES)))
-    if dashes.any():
+    if (
+        pa.types.is_string(cells.type)
+        and (dashes := _mask(pc.is_in(cells, pa.array(DASHES)))).any()
+    ):
         column = Cells(cells, str, lambda: None)
         if column.kind == "number" or (column.kind == "flag" and {0, 1} <= set(column.numbers)):
             return is_missing(cells) | dashes

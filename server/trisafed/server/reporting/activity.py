@@ -58,11 +58,13 @@ class Activity:
         self.clients.setdefault(name, Doing())
         self.refresh(name)
 
-    def leave(self, name: str) -> None:
-        if self.clients[name].state == "silent":
+    def leave(self, name: str) -> bool:
+        """Returns whether it had stopped answering."""
+        if was_silent := self.clients[name].state == "silent":
             self.note_error(name, "stopped answering, and lost its connection")
         self.clients[name].probed = None
         self.refresh(name)
+        return was_silent
 
     def note_error(self, name: str, error: str) -> None:
         if name in self.clients:

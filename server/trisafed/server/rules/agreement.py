@@ -30,6 +30,8 @@ class Agreement:
             self._adopt(self._sites | {name: summary})
         except Refused:  # a site that came with the wrong file and left must not shut others out
             gone = {site for site in self.names if now > self._heard[site] + _GONE_SECONDS}
+            if not gone:
+                raise
             self._adopt({n: s for n, s in self._sites.items() if n not in gone} | {name: summary})
 
     def _adopt(self, sites: dict[str, SiteSummary]) -> None:
