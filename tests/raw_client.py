@@ -12,12 +12,13 @@ from trisafed.common.tensors import describe
 
 
 class RawClient:
-    def __init__(self, address, name, model, session="raw"):
+    def __init__(self, address, name, model, session="raw", evaluates=False):
         options = [("grpc.use_local_subchannel_pool", 1)]
         self.channel = grpc.insecure_channel(address, options)
         self._metadata = [("trisafed-name-bin", name.encode())]
         self._outbox = queue.SimpleQueue()
-        self.send(hello=pb.Hello(session=session, tensors=map(spec_to_proto, describe(model))))
+        tensors = map(spec_to_proto, describe(model))
+        self.send(hello=pb.Hello(session=session, tensors=tensors, evaluates=evaluates))
         self._stream = self._call("stream_stream", "Activate", iter(self._outbox.get, None))
         self.groups = self.receive().welcome.groups
         self.send(report=pb.Report())

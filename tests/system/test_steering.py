@@ -13,6 +13,7 @@ from tests.models import three
 from tests.raw_client import RawClient
 from tests.watching import view
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.proto import federation_pb2 as pb
 from trisafed.server.observing.record import read
 from trisafed.server.steering import give_order
 from trisafed.server.storage.versions import kept_versions, thin_out
@@ -157,6 +158,79 @@ def test_a_roll_back_that_only_the_journal_holds_drops_the_open_round_once(lab):
     assert [closed["restores"] for closed in server.rounds()] == [None, None, 1, None]
     assert give_order(server.state, "rollback") == "The run is at round 4. Kept rounds: 0, 2, 3."
     wait_for(lambda: server.clients()["a"]["discarded"] == 1)
+
+
+class Scored:
+    """A run whose every round adds 1 to the model, and gets the accuracy that the test says."""
+
+    def __init__(self, server):
+        self.server = server
+        self._client = RawClient(server.address, "a", three(), evaluates=True)
+        self._inbox = []
+
+    def take(self, kind):
+        while not any(message.HasField(kind) for message in self._inbox):
+            self._inbox.append(self._client.receive())
+        message = next(message for message in self._inbox if message.HasField(kind))
+        self._inbox.remove(message)
+        return getattr(message, kind)
+
+    def train(self):
+        self._client.push(self._client.chunks(self.take("task")))
+
+    def send_score(self, accuracy):
+        number = self.take("evaluate").round
+        self._client.send(score=pb.Score(round=number, examples=1, metrics={"accuracy": accuracy}))
+        return number
+
+    def score(self, accuracy):
+        self.server.wait_for_log(f"score of round {self.send_score(accuracy)} ")
+
+    def roll_back(self, number):
+        self.take("task")  # which is dropped
+        return give_order(self.server.state, "rollback", number)
+
+
+def scored_run(lab, *accuracies):
+    settings = {"evaluation.every": 1, "stop.plateau": 2}
+    run = Scored(lab.server(three, "--preset", "fedavg", settings=settings))
+    for accuracy in accuracies:
+        run.train()
+        run.score(accuracy)
+    return run
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_model_that_was_rolled_back_is_never_handed_out_as_the_best(lab, crashes):
+    run = scored_run(lab, 0.5, 0.9)
+    run.train()
+    assert "Round 2 no longer counts as the best" in run.roll_back(1)
+    assert run.send_score(0.99) == 3  # it was asked for before the roll-back
+    with pytest.raises(TrisaFedError, match="holds no best model"):
+        run.server.exported("best")
+    if crashes:
+        run = Scored(run.server.restart())
+        run.train()
+    for accuracy in (0.6, 0.4):
+        run.score(accuracy)
+        run.train()
+    run.score(0.4)
+    assert run.take("finish").round == 4 + crashes
+    assert run.server.exported()["w"].tolist() == [2 + crashes, 3 + crashes, 4 + crashes]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_roll_back_keeps_an_earlier_best_and_renews_the_patience(lab, crashes):
+    run = scored_run(lab, 0.9, 0.1)
+    assert "best" not in run.roll_back(1)
+    if crashes:
+        run = Scored(run.server.restart())
+        run.train()
+    run.score(0.8)
+    run.train()
+    assert give_order(run.server.state, "resume") == "The run is not paused."  # nor over
+    run.score(0.8)
+    assert run.take("finish").round == 1
 
 
 def test_kept_versions_thin_out_with_age(tmp_path):

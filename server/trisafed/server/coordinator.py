@@ -162,10 +162,15 @@ class Coordinator:
             raise TrisaFedError(f"cannot go back to round {round_number}: the run is {listing}")
         self.run.prepare_roll_back(round_number)
         dropped = f"{len(state.buffer)} update(s) and {len(state.tasks)} open task(s)"
+        best = self.scoring.board.best
         self._commit(self.rules.roll_back(round_number, self.now()))  # `advance` takes a snapshot
+        self.scoring.roll_back()
+        note = ""
+        if best and not self.scoring.board.best:
+            note = f" Round {best.round} no longer counts as the best."
         return (
             f"Round {state.version} is the model of round {round_number} again. Dropped {dropped}."
-            f" To undo it, roll back to round {state.version - 1}."
+            f" To undo it, roll back to round {state.version - 1}.{note}"
         )
 
     def advance(self) -> float:

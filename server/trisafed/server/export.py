@@ -39,7 +39,10 @@ def _export(folder: Folder, database: Database, out: Path, which: Which) -> int:
     round_number, weights = run.state.version, run.model.deployed
     if which == "best" or (which == "final" and run.state.ended and run.state.ended.deliver_best):
         if (best := run.best_score()) is None:
-            raise TrisaFedError(f"no model in {folder.path} has been scored, so none is the best")
+            raise TrisaFedError(
+                f"{folder.path} holds no best model: none has been scored since the run began,"
+                " or since a roll-back undid the best"
+            )
         round_number, weights = best.round, run.best_weights(best)
     metadata = {"round": str(round_number)}
     if schema := database.get("schema"):

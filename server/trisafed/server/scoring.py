@@ -47,9 +47,8 @@ class Scoring:
     ) -> None:
         self._run, self._publisher, self._settings = run, publisher, settings.evaluation
         self._evaluator, self._wake = evaluator, wake
-        source, best = "server" if evaluator else "clients", run.best_score()
-        since_best = len(run.database.scores(source, after=best.round)) if best else 0
-        self.board = Scoreboard(settings, source, best, since_best)
+        self.board = Scoreboard(settings, "server" if evaluator else "clients")
+        self._restore_board()
         self._thread = ThreadPoolExecutor(1, "score")
         self._scoring: tuple[_Pinned, Future[tuple[Score, float]]] | None = None
         self._closed = False
@@ -84,6 +83,11 @@ class Scoring:
     def expect_final_score(self, peer: Peer) -> None:
         if self._survey:
             self._survey[1].waiting.add(peer.name)
+
+    def roll_back(self) -> None:
+        """Scores that are under way are of models that the run has just disowned."""
+        self._scoring = self._survey = None
+        self._restore_board()
 
     def finish(self, deliver_best: bool, now: float) -> None:
         best = self.board.best
@@ -126,6 +130,10 @@ class Scoring:
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown(wait=False)
+
+    def _restore_board(self) -> None:
+        best = self._run.best_score()
+        self.board.restore(best, self._run.scores_since(best, self.board.source) if best else 0)
 
     def _is_scoring_due(self, now: float) -> bool:
         if self.final:

@@ -23,7 +23,7 @@ class Curve:
     def __init__(self, hub: Hub, scenario: Scenario, settings: Settings, submit: Submit) -> None:
         self._hub, self._scenario, self._submit = hub, scenario, submit
         self._every = settings.evaluation.every
-        self._board = Scoreboard(settings, "server", None, 0)
+        self._board = Scoreboard(settings, "server")
         self._open: tuple[Point, list[Array], Future[Mapping[str, float]]] | None = None
         self._best: tuple[Point, list[Array]] | None = None
         self._ticks = 1

@@ -79,13 +79,14 @@ class Survey:
 class Scoreboard:
     """The best score so far, and whether it is time to stop."""
 
-    def __init__(
-        self, settings: Settings, source: str, best: Score | None, scores_since: int
-    ) -> None:
+    def __init__(self, settings: Settings, source: str) -> None:
         self.source = source  # whose scores decide
-        self.best = best
-        self._since_best = scores_since
+        self.best: Score | None = None
+        self._since_best = 0
         self._evaluation, self._stop = settings.evaluation, settings.stop
+
+    def restore(self, best: Score | None, scores_since: int) -> None:
+        self.best, self._since_best = best, scores_since
 
     def metric(self, score: Score) -> str:
         usual = [key for key in ("accuracy", "loss") if key in score.metrics]

@@ -91,6 +91,8 @@ class Run:
                     if fact.noise_key:
                         record = _FACT.dump_json(replace(fact, noise_key="")).decode()
                     self.database.add_round(fact.round, record)
+                    if fact.restores is not None:
+                        self._disown_scores(after=fact.restores, up_to=fact.round - 1)
                 elif isinstance(fact, Ended | Restarted):
                     ended = isinstance(fact, Ended)
                     self.database.set("ended", _FACT.dump_python(fact) if ended else None)
@@ -193,6 +195,17 @@ class Run:
     def best_score(self) -> Score | None:
         stored = self.database.get("best")
         return None if stored is None else _SCORE.validate_python(stored)
+
+    def scores_since(self, best: Score, source: str) -> int:
+        """How long it has gone unbeaten. A roll-back starts the count afresh."""
+        after = max(best.round, self.database.get("undone") or 0)
+        return len(self.database.scores(source, after=after))
+
+    def _disown_scores(self, after: int, up_to: int) -> None:
+        """A best model that outlasts every roll-back is an ancestor of all later ones."""
+        self.database.set("undone", up_to)
+        if (best := self.best_score()) and best.round > after:
+            self.database.set("best", None)
 
     def best_weights(self, score: Score) -> list[Array]:
         groups = load_tree(self.folder.models / f"best-{score.round}.safetensors")
