@@ -13,7 +13,8 @@ from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
 from trisafed.client.memory import claim_device_secret
-from trisafed.common.dialling import cause_of, details_of, dial, is_loopback
+from trisafed.common.addresses import is_loopback, port_of
+from trisafed.common.dialling import cause_of, details_of, dial
 from trisafed.common.errors import NameTaken, Refused, TrisaFedError, Unauthorized
 from trisafed.common.invite import Invite
 from trisafed.common.protocol import (
@@ -206,7 +207,7 @@ class Connection:
 
 
 def _read_invite(path: Path, name: str | None) -> Invite:
-    if not path.exists() and str(path).rpartition(":")[2].isdecimal():
+    if not path.exists() and port_of(str(path)).isdecimal():
         raise TrisaFedError(
             f"'{path}' is an address, not an invite file. To join without an invite, give"
             " insecure=True and a name"

@@ -7,21 +7,13 @@ from urllib.parse import unquote
 
 import grpc
 
+from trisafed.common.addresses import check_address, host_of, is_loopback
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.invite import Entrance
-from trisafed.common.settings import check_address
 
 # gRPC pings an end that has been silent, and hangs up unless the answer comes soon. The ping waits
 # behind all the data in a proxy's buffers, so whoever receives a transfer speaks this often.
 HEARTBEAT_SECONDS = 4
-
-
-def host_of(address: str) -> str:
-    return address.rpartition(":")[0]
-
-
-def is_loopback(address: str) -> bool:
-    return host_of(address) in ("localhost", "[::1]") or address.startswith("127.")
 
 
 def dial(

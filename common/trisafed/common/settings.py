@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from trisafed.common.addresses import check_address
 from trisafed.common.plugins import suggestion
 
 
@@ -23,13 +24,6 @@ def _split_commas(value: object) -> object:
     if isinstance(value, str | int | float):
         return [part.strip() for part in str(value).split(",") if part.strip()]
     return value
-
-
-def check_address(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise ValueError(f"'{address}' is not an address of the form HOST:PORT")
-    return address
 
 
 def _known_codec(name: str) -> str:

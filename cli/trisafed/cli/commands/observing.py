@@ -33,7 +33,7 @@ def dashboard(
     state: Run, listen: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:0"
 ) -> None:
     """Serve a run's dashboard, and print its URL. The run may be live or finished."""
-    from trisafed.common.settings import check_address
+    from trisafed.common.addresses import check_address
     from trisafed.server.observing.record import read
     from trisafed.server.observing.web import Web, token_of
 

@@ -12,8 +12,8 @@ from grpc_reflection.v1alpha import reflection
 from pydantic import ValidationError
 
 from trisafed.common import settings as config
+from trisafed.common.addresses import host_of, is_loopback, port_of
 from trisafed.common.data.schema import SiteSummary
-from trisafed.common.dialling import host_of, is_loopback
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.framing import parse
 from trisafed.common.invite import Entrance
@@ -134,7 +134,7 @@ class Listener:
 
 def _log_reach(bound: str, invited: str, is_guess: bool) -> None:
     """Only the server can tell why a device on another machine will be refused."""
-    everywhere = "--listen 0.0.0.0:" + bound.rpartition(":")[2]
+    everywhere = f"--listen 0.0.0.0:{port_of(bound)}"
     if is_guess:
         log.info("invites point to %s; if devices do not know that name, give --advertise", invited)
     elif not is_loopback(bound):

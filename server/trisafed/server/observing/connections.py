@@ -10,6 +10,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from trisafed.common.addresses import host_of, port_of
+
 log = logging.getLogger("trisafed")
 
 MOST_CONNECTIONS = 32
@@ -43,11 +45,11 @@ class BoundedServer(socketserver.ThreadingTCPServer):
     request_queue_size = 64
 
     def __init__(self, address: str, handler: type[socketserver.BaseRequestHandler]) -> None:
-        host, _, port = address.rpartition(":")
+        host = host_of(address)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._deadlines: dict[socket.socket, float] = {}  # oldest first
         self._lock = threading.Lock()
-        super().__init__((host.strip("[]"), int(port)), handler)
+        super().__init__((host.strip("[]"), int(port_of(address))), handler)
 
     def process_request(self, request: Any, client_address: Any) -> None:
         with self._lock:

@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 
+from trisafed.common.addresses import host_of
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import write_private
 from trisafed.server.observing.connections import BoundedServer, RequestStream
@@ -67,7 +68,7 @@ class Web(BoundedServer):
             super().__init__(address, _Handler)
         except OSError as error:
             raise TrisaFedError(f"the dashboard cannot listen on {address}: {error}") from None
-        host = address.rpartition(":")[0]
+        host = host_of(address)
         host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
         self.url = f"http://{host}:{self.server_address[1]}/?token={token}"
 
