@@ -34,8 +34,7 @@ def load_settings(
     from_environment = _read_environment()
     named = {**from_file, **from_environment}.get("preset", "trisafed")
     preset = (preset or str(named)).lower()
-    if preset not in PRESETS:
-        raise TrisaFedError(f"unknown preset '{preset}'; {suggestion(preset, PRESETS)}")
+    require_preset(preset)
     values = {
         **(defaults or {}),
         **PRESETS[preset],
@@ -45,6 +44,11 @@ def load_settings(
     }
     values.pop("preset", None)
     return _validate({**values, **(overrides or {})})
+
+
+def require_preset(name: str, others: Iterable[str] = ()) -> None:
+    if name not in (known := {*PRESETS, *others}):
+        raise TrisaFedError(f"unknown preset '{name}'; {suggestion(name, known)}")
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, object]:

@@ -15,10 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from trisafed.common.configuration import flatten, load_settings
-from trisafed.common.errors import TrisaFedError
-from trisafed.common.plugins import suggestion
-from trisafed.common.presets import PRESETS
+from trisafed.common.configuration import flatten, load_settings, require_preset
 from trisafed.common.settings import Section, Settings, Share
 from trisafed.simulator.mistakes import checked
 
@@ -144,8 +141,8 @@ class Scenario(Section):
     ) -> Settings:
         """Of a preset or a contender. The scenario's own settings rank just above the preset's."""
         name = name if name in self.contenders else name and name.lower()
-        if name and name not in (known := {*self.contenders, *PRESETS}):
-            raise TrisaFedError(f"unknown preset '{name}'; {suggestion(name, known)}")
+        if name:
+            require_preset(name, self.contenders)
         shared, own = flatten(self.settings), flatten(self.contenders.get(name or "", {}))
         preset = own.pop("preset", "trisafed") if name in self.contenders else name
         if self.seconds or self.rounds:  # a preset's own end would make a comparison unfair
