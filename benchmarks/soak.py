@@ -129,7 +129,7 @@ def soak(lab, rounds, seed):
                 | _folder("clients' folder", devices)
             )
     counts["rounds"] = now
-    counts["updates of the long-lived client"] = server.clients()["resident"]["updates"]
+    counts["updates of the long-lived client"] = server.wait_for_client("resident")["updates"]
     counts["run.db kB"] = (server.state / "run.db").stat().st_size // 1000
     return samples, counts
 

@@ -160,8 +160,17 @@ class Server(Process):
     def status(self):
         return read_status(self.state)
 
-    def clients(self):
+    # A live server writes its table of clients only now and then, so both of these wait.
+
+    def final_clients(self):
+        assert self.wait() == 0, self.log
         return {client["name"]: client for client in self.status()["clients"]}
+
+    def wait_for_client(self, name, **fields):
+        """Its row, once that has these values."""
+        wanted = (fields | {"name": name}).items()
+        rows = wait_for(lambda: [c for c in self.status()["clients"] if wanted <= c.items()])
+        return rows[0]
 
     def rounds(self):
         with closing(Database(self.state)) as database:

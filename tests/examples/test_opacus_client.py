@@ -22,6 +22,7 @@ def test_a_site_learns_tells_nothing_and_never_overspends(lab, follow):  # noqa:
     server = lab.server("opacus_client:build", "--preset", "fedavg", insecure=False)
     server.invite("site-1").replace(lab.folder / "site-1.invite")
     lab.spawn(script(["opacus_client.py", "1"])).result()
+    server.wait_for_log("site-1 left")
     assert server.status()["round"] == 1
 
 

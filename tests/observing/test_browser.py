@@ -75,7 +75,7 @@ def test_a_frozen_client_and_a_missing_quorum_are_named(lab, visit, silence):
         expect(page.locator("#title")).to_have_text("Stalled")
         expect(page.locator("[data-client=frozen] rect.silent")).to_be_attached()
         frozen.signal(signal.SIGCONT)
-        wait_for(lambda: server.clients()["frozen"]["state"] == "late")
+        server.wait_for_client("frozen", state="late")
         both_say("frozen is late")
         return
     both_say("frozen is gone")

@@ -63,6 +63,7 @@ def test_every_output_tells_the_same_story_across_a_restart(lab):
     assert (urlsplit(url).hostname, token.stat().st_mode & 0o777) == ("127.0.0.1", 0o600)
     curve = view(url)["curves"]["training"]
     assert list(zip(curve["round"], curve["series"]["metric:loss"]["mean"], strict=True)) == losses
+    second.wait_for_client("a", state="gone", updates=5)
     (lane,) = view(url)["timeline"]["lanes"]
     assert [state for *_, state in lane["spans"] if state != "gone"] == [
         "training",

@@ -75,8 +75,21 @@ def cluster(tmp_path_factory):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, small, cluster):
+def simulate_on(cluster, scenario):
     address, environment = cluster
+    command = [sys.executable, "-m", "trisafed.cli", "simulate", "--scenario", scenario, "--json"]
+    return subprocess.run(
+        [*command, "--ray", address],
+        cwd=scenario.parent,
+        env=environment | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_ray_cluster_of_two_nodes_gives_the_same_result_and_reports_a_dead_worker(
+    tmp_path, small, cluster
+):
     (tmp_path / "own.py").write_text(
         "import os, pathlib\n"
         "from trisafed.client.trainer import train\n"
@@ -85,17 +98,17 @@ def test_a_ray_cluster_of_two_nodes_gives_the_same_result(tmp_path, small, clust
         "    return train(model, data, task)\n"
     )
     small.write_text(f'loop = "own:loop"\n{SMALL}')
-    command = [sys.executable, "-m", "trisafed.cli", "simulate", "--scenario", small, "--json"]
-    done = subprocess.run(
-        [*command, "--ray", address],
-        cwd=tmp_path,
-        env=environment | {"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
+    done = simulate_on(cluster, small)
     assert done.returncode == 0, done.stderr
     assert "not writable" not in done.stderr
     assert len(list(tmp_path.glob("parent-*"))) == 2  # each node's raylet had a worker that trained
     small.write_text(SMALL)
     local = simulate(load_scenario(small), machines=ALONE)
     assert json.loads(done.stdout)["curve"] == [point.row() for point in local.curve]
+
+    (tmp_path / "dying.py").write_text("import os\ndef loop(*_): os._exit(1)\n")
+    small.write_text(f'loop = "dying:loop"\n{SMALL}')
+    failed = simulate_on(cluster, small)
+    assert failed.returncode == 1, failed.stderr
+    assert "error: a worker on the Ray cluster failed" in failed.stderr
+    assert "Traceback" not in failed.stderr

@@ -205,7 +205,7 @@ def test_up_scale_kill_and_resume(compose):
     assert "no healthy server" in compose.execute("client-1", *plain).error()
 
     url = compose.containers["server-1"].wait_for_log(r"dashboard: (\S+)")[1]
-    assert "device-4" in compose.call("server-1", lambda: get(url, "api/run")).result()
+    compose.call("server-1", lambda: wait_for(lambda: "device-4" in get(url, "api/run"))).result()
 
     compose.up(client=5)
     first_shares = shares()

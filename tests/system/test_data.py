@@ -46,8 +46,7 @@ def test_with_steady_data_everyone_gets_a_turn(lab, selector, fewest):
     server = lab.server(three, "--rounds", 12, "--min-clients", 4, settings=settings)
     for name in "abcd":
         server.client(name, three, adding(1), labels=lambda: [0, 1])
-    assert server.wait() == 0
-    assert min(server.clients()[name]["updates"] for name in "abcd") >= fewest
+    assert min(server.final_clients()[name]["updates"] for name in "abcd") >= fewest
 
 
 def test_an_idle_client_whose_data_changes_goes_first(lab):
@@ -66,7 +65,7 @@ def test_an_idle_client_whose_data_changes_goes_first(lab):
     wait_for(lambda: server.address and server.status()["round"] == 3)
     newest = server.rounds()[2]["shares"][0]["client"]  # by waiting time, it would be third
     grown.with_suffix(f".{newest}").touch()
-    wait_for(lambda: server.clients().get(newest, {}).get("sre"))
+    server.wait_for_client(newest, sre=0.5)
     release.touch()
     assert server.wait() == 0
     (task,) = server.rounds()[4]["activated"]
@@ -168,8 +167,7 @@ def test_added_rows_are_picked_up_and_a_bad_one_stops_nothing(lab):
     wait_for(lambda: server.status()["awaiting"].startswith("a quorum"))
     with table.open("a") as file:
         file.write(flowers(["=lily"], 50, columns).partition("\n")[2])
-    wait_for(lambda: server.clients()["a"]["examples"] == 150)
-    assert server.clients()["a"]["sre"] > 0.5
+    assert server.wait_for_client("a", examples=150)["sre"] > 0.5
     with table.open("a") as file:
         file.write("heavy,0.01,rose\n")
     client.wait_for_log(r"a\.csv.*152.*mass.*training goes on")

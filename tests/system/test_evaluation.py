@@ -95,9 +95,11 @@ def test_a_client_that_never_sends_its_score_does_not_keep_the_server_up(lab):
 
 
 def test_a_time_limit_ends_the_run_with_every_receipt_in_the_model(lab):
-    settings = {"stop.seconds": 1, "schedule.quorum": 2}
-    server = lab.server(three, "--preset", "fedavg", settings=settings)
-    assert server.client("alone", three, adding(1)).result()["w"].tolist() == [2, 3, 4]
+    server = lab.server(three, "--preset", "fedavg", settings={"schedule.quorum": 2})
+    client = server.client("alone", three, adding(1))
+    server.wait_for_client("alone", updates=1)
+    server = server.restart("--set", "stop.seconds=1", "--keep-serving")
+    assert client.result()["w"].tolist() == [2, 3, 4]
     assert server.status()["ended"] == "1 seconds have passed"
 
 

@@ -105,7 +105,8 @@ def normalised():
 
 @pytest.mark.parametrize("preset", ["fedavg", "fedadam", "fedyogi", "trisafed"])
 def test_batchnorm_stays_sane_with_a_last_batch_of_one_or_a_single_example(lab, preset):
-    server = lab.server(normalised, "--preset", preset, "--rounds", 20, "--min-clients", 3)
+    flags = ("--preset", preset, "--rounds", 20, "--min-clients", 3)
+    server = lab.server(normalised, *flags, settings={"schedule.buffer": 3})
 
     def site(name, count, scale):
         access = server.access(name)
@@ -123,7 +124,7 @@ def test_batchnorm_stays_sane_with_a_last_batch_of_one_or_a_single_example(lab, 
     assert all(tensor.isfinite().all() for tensor in final.values())
     assert 0 < final["1.running_var"].min() < 0.5
     assert final["1.num_batches_tracked"] >= 5
-    assert all(client["updates"] for client in server.clients().values())
+    assert [client["updates"] for client in server.final_clients().values()] == [20] * 3
 
 
 def backbone():

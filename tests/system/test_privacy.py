@@ -51,7 +51,7 @@ def test_updates_are_clipped_summed_and_noised_and_tell_nothing_else(lab):
     small.push(small.chunks(small.task(), 0.25, report=pb.Report(examples=9, sre=2), **claims))
     small.send(report=pb.Report(examples=9, sre=2))
     wait_for(lambda: real.out == "True\n")
-    wait_for(lambda: server.clients().get("empty", {}).get("state") == "idle")
+    server.wait_for_client("empty", state="idle")
     give_order(server.state, "stop")
     small.send(score=pb.Score(round=1, examples=5, metrics={"loss": 1}))
     weights = real.result()

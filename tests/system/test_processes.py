@@ -104,6 +104,23 @@ def test_the_server_hands_over_the_final_model_without_waiting_for_a_long_task(l
     assert torch.equal(slow.result()["w"], final["w"])
 
 
+def test_the_server_outlasts_its_run_while_a_client_says_that_it_is_downloading(lab):
+    server = lab.server(three, "--rounds", 1, settings={"evaluation.wait_seconds": 0.01})
+    client = RawClient(server.address, "a", three())
+    task = client.task()
+    client.send(probe=pb.Probe())
+    client.send(report=pb.Report(examples=7))
+    server.wait_for_client("a", examples=7)  # so the heartbeat before it has been heard
+    client.push(client.chunks(task))
+
+    assert client.receive().finish.round == 1
+    wait_for(lambda: server.status()["awaiting"] == "")  # its last word as it closes the run
+    time.sleep(0.5)  # time for a server that does not wait to be gone
+    assert client.pull(exact_round=1)[0].version == 1
+    client.close()
+    assert server.wait() == 0
+
+
 def test_keep_serving_waits_for_clients_that_were_away(lab):
     server = lab.server(three, "--rounds", 1, "--keep-serving")
     server.client("a", three, adding(1)).result()
@@ -187,8 +204,7 @@ def test_a_restarted_client_takes_over_from_its_frozen_self(lab):
     wait_for(lambda: before.out)
     before.freeze()
     assert server.client("a", three, adding(1)).result()["w"].tolist() == [2, 3, 4]
-    assert server.wait() == 0
-    assert list(server.clients()) == ["a"]
+    assert list(server.final_clients()) == ["a"]
 
 
 def test_a_second_server_fails_at_once(lab):
@@ -210,7 +226,7 @@ def test_a_signal_ends_client_and_server_cleanly(lab, number):
     server = lab.server("cnn", settings={"train.epochs": 1000})
     flags = ("--insecure", "--server", server.address, "--name", "a")
     client = lab.run("client", "--model", "cnn", "--data", "sample", *flags)
-    wait_for(lambda: server.clients().get("a", {}).get("state") == "training")
+    server.wait_for_client("a", state="training")
     for process in (client, server):
         process.signal(number)
         assert process.wait(20) in (0, 130)

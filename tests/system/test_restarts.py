@@ -115,7 +115,7 @@ def test_a_restarted_client_remembers_what_it_trained_on(lab):
         break
     server.client("a", three, adding(1), labels=lambda: [1, 1, 1])
     # Smoothed, the shares go from (0.8, 0.2) to (0.2, 0.8): 0.6 · log2(4) = 1.2 bits, told as 1.
-    wait_for(lambda: server.clients().get("a", {}).get("sre") == 1)
+    server.wait_for_client("a", sre=1)
 
 
 @pytest.mark.parametrize("name", ["run.db", "models/constant.safetensors"])

@@ -73,7 +73,7 @@ def test_only_the_rows_that_changed_come_down(lab, download, row_bytes):
         if task.round == 6:
             release.touch()
             wait_for(record.exists)
-            wait_for(lambda: server.clients().get("b", {}).get("state") == "idle")
+            server.wait_for_client("b", state="idle")
             other.kill()
         rows = slice(task.round, None, 1000)
         model.weight.data[rows] += 1

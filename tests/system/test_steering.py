@@ -157,7 +157,7 @@ def test_a_roll_back_that_only_the_journal_holds_drops_the_open_round_once(lab):
     assert moved(server) == 2
     assert [closed["restores"] for closed in server.rounds()] == [None, None, 1, None]
     assert give_order(server.state, "rollback") == "The run is at round 4. Kept rounds: 0, 2, 3."
-    wait_for(lambda: server.clients()["a"]["discarded"] == 1)
+    server.wait_for_client("a", discarded=1)
 
 
 class Scored:

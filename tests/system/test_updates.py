@@ -142,7 +142,7 @@ def test_an_upload_that_takes_too_long_is_ended(lab):
     release.set()
     assert "limits.transfer_seconds" in thread.error.details()
     wait_for(lambda: not any((server.state / "uploads").iterdir()))
-    wait_for(lambda: server.clients().get("endless", {}).get("discarded"))
+    server.wait_for_client("endless", discarded=1)
 
 
 def test_the_order_of_arrival_changes_no_bit(lab):
@@ -172,7 +172,7 @@ def test_a_client_whose_training_diverges_is_told_and_goes_on(lab):
     client = server.client("a", layered, lambda task, model: adding(next(values))(task, model))
     assert client.result()["late"].unique().tolist() == pytest.approx([2])
     assert "'early' holds NaN or infinity; if training diverged" in client.log
-    assert server.clients()["a"]["discarded"] == 1
+    assert server.final_clients()["a"]["discarded"] == 1
 
 
 @pytest.mark.parametrize(("change", "examples"), [(1e9, 100), (1e4, 100), (-1, 10**9)])
