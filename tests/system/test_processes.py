@@ -115,8 +115,8 @@ def test_the_server_outlasts_its_run_while_a_client_says_that_it_is_downloading(
 
     assert client.receive().finish.round == 1
     wait_for(lambda: server.status()["awaiting"] == "")  # its last word as it closes the run
-    time.sleep(0.5)  # time for a server that does not wait to be gone
-    assert client.pull(exact_round=1)[0].version == 1
+    for _ in range(20):  # a server that did not wait would be gone before the last
+        assert client.pull(exact_round=1)[0].version == 1
     client.close()
     assert server.wait() == 0
 
