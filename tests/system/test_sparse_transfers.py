@@ -1,5 +1,7 @@
 """topk uploads, and downloads of only the blocks that changed."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,8 @@ def test_only_the_rows_that_changed_come_down(lab, download, row_bytes):
             wait_for(release.exists)
         else:
             torch.save((task.round, model.weight), record)
+            print("has saved what it pulled")
+            signal.pause()
         task.skip()
 
     other = server.client("b", table, lag)
@@ -72,8 +76,7 @@ def test_only_the_rows_that_changed_come_down(lab, download, row_bytes):
         wait_for(lambda: other.out)
         if task.round == 6:
             release.touch()
-            wait_for(record.exists)
-            server.wait_for_client("b", state="idle")
+            wait_for(lambda: "has saved" in other.out)
             other.kill()
         rows = slice(task.round, None, 1000)
         model.weight.data[rows] += 1
