@@ -46,6 +46,7 @@ class Update:
     moves: dict[int, float] = field(default_factory=dict)  # the norm of each group
     file: str = ""
     bytes: int = 0
+    lengths: tuple[int, ...] = ()  # of the pieces whose codec has no fixed size, in order
     kind: Literal["update"] = "update"
 
 
