@@ -1,6 +1,7 @@
 """Whatever bytes arrive are decoded or refused, within a cap on memory."""
 
 import resource
+import struct
 import warnings
 from collections import Counter
 
@@ -11,6 +12,7 @@ from torch import nn, ones, zeros
 
 from tests.models import holding
 from trisafed.common.codecs import CODECS, decode_piece
+from trisafed.common.codecs.floating import encode_nearest
 from trisafed.common.errors import Refused
 from trisafed.common.framing import chunks, frame, parse, unframe
 from trisafed.common.layout import BLOCK, Role
@@ -59,6 +61,17 @@ def fuzz_pieces(rng):
                     assert (values.shape, values.dtype) == ((count,), dtype)
 
                 yield attempt
+
+
+def fuzz_mantissas(rng):
+    for bits in list(range(1, 24)) * 100:
+        count = int(rng.choice([BLOCK, 40 * BLOCK]))
+        data = mutated(encode_nearest(rng.normal(size=count), bits).tobytes(), rng)
+
+        def attempt(data=data, count=count):
+            assert decode_piece("float", data, slice(0, count), "float32").shape == (count,)
+
+        yield attempt
 
 
 def fuzz_frames(rng):
@@ -120,7 +133,7 @@ def cap_memory():
         bytearray(2 * HEADROOM)
 
 
-@pytest.mark.parametrize("fuzz", [fuzz_pieces, fuzz_frames, fuzz_uploads])
+@pytest.mark.parametrize("fuzz", [fuzz_pieces, fuzz_mantissas, fuzz_frames, fuzz_uploads])
 def test_each_input_is_decoded_or_refused(lab, fuzz):
     def job():
         outcomes = Counter()
@@ -147,5 +160,30 @@ def test_a_message_of_a_million_tiny_pieces_is_refused(lab, unit):
         cap_memory()
         with pytest.raises(Refused):
             inspection.take(unframe(unit * (2**22 // len(unit)), pb.UpdateChunk)[1])
+
+    lab.spawn(job).result()
+
+
+def zstd_zeros(declared, runs):
+    """A frame, written out so that it can lie about its size. Each run takes four bytes."""
+    head = struct.pack("<IBBQ", 0xFD2FB528, 0xC0, 7 << 3, declared)
+    kinds = [2] * (len(runs) - 1) + [3]  # a run of one byte, and the last such
+    blocks = (struct.pack("<I", run << 3 | kind) for run, kind in zip(runs, kinds, strict=True))
+    return head + b"".join(blocks)
+
+
+def test_a_frame_that_claims_or_inflates_to_another_size_is_refused(lab):
+    count, gigabyte = 2**17, [2**17] * 2**13
+
+    def decode(declared, runs):
+        data = struct.pack("<fB", 1, 1) + zstd_zeros(declared, runs)
+        return decode_piece("float", data, slice(0, count), "float32")
+
+    def job():
+        cap_memory()
+        assert not decode(count, [count]).any()
+        for lie in [(2**30, gigabyte), (2**60, [count]), (count, gigabyte), (count, [count - 1])]:
+            with pytest.raises(Refused, match="zstd frame"):
+                decode(*lie)
 
     lab.spawn(job).result()

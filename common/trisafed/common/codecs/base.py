@@ -13,8 +13,8 @@ class Codec(Protocol):
     # It leaves values out, which the client adds to its next update. So it carries only changes.
     is_sparse: bool = False
 
-    def size(self, count: int, dtype: str) -> int:
-        """The bytes that `count` values take."""
+    def size(self, count: int, dtype: str) -> int | None:
+        """The bytes that `count` values take. If that varies, None, and `decode` checks them."""
 
     def encode(self, values: Array, rng: np.random.Generator) -> Array:
         """An array of bytes, which may be a view of `values`."""

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import BinaryIO
 
 import numpy as np
@@ -49,6 +50,7 @@ class Inspection:
         self._layout, self._weights, self._holds_values = layout, weights, values
         self._expected = deque(_pieces(layout, parts))
         self._squares: defaultdict[int, float] = defaultdict(float)  # by group
+        self._lengths: list[int] = []
 
     @property
     def is_complete(self) -> bool:
@@ -62,6 +64,8 @@ class Inspection:
             index, codec, piece = self._expected.popleft()
             group = self._layout[index]
             values = decode_piece(codec, data, piece, group.dtype)
+            if CODECS[codec].size(len(values), group.dtype) is None:
+                self._lengths.append(len(data))
             if group.role is Role.COUNTER:
                 continue
             if group.role is Role.STATISTIC or self._holds_values:
@@ -83,6 +87,7 @@ class Inspection:
             update,
             norms={section: math.sqrt(square) for section, square in sections.items()},
             moves={index: math.sqrt(square) for index, square in self._squares.items()},
+            lengths=tuple(self._lengths),
         )
 
 
@@ -100,29 +105,27 @@ class StoredPart:
     open: Callable[[], BinaryIO]
     group: Group
     codec: str
-    offset: int
+    bounds: Sequence[int]  # where in the file each piece starts, and where the last ends
 
     def read(self, piece: slice) -> Array:
         """The values, in an array that the caller may overwrite."""
-        data = np.empty(self.size_of(piece), np.uint8).data
+        number = piece.start // next(self.group.pieces()).stop  # all but the last are as long
+        start, stop = self.bounds[number : number + 2]
+        data = np.empty(stop - start, np.uint8).data
         with self.open() as file:
-            file.seek(self.offset + self._start_of(piece))
+            file.seek(start)
             count = file.readinto(data)  # type: ignore[attr-defined]
         return decode_piece(self.codec, data[:count], piece, self.group.dtype)
-
-    def size_of(self, piece: slice) -> int:
-        return CODECS[self.codec].size(piece.stop - piece.start, self.group.dtype)
-
-    def _start_of(self, piece: slice) -> int:
-        first = next(self.group.pieces())  # all but the last are as long
-        return int(piece.start // first.stop) * self.size_of(first)
 
 
 def stored_parts(
     layout: Layout, update: Update, open_upload: Callable[[str], BinaryIO]
 ) -> Iterator[tuple[int, StoredPart]]:
-    offset = 0
+    offset, recorded = 0, iter(update.lengths)
     for index, codec in update.parts:
-        part = StoredPart(partial(open_upload, update.file), layout[index], codec, offset)
-        yield index, part
-        offset += sum(map(part.size_of, part.group.pieces()))
+        group = layout[index]
+        fixed = (CODECS[codec].size(p.stop - p.start, group.dtype) for p in group.pieces())
+        sizes = [next(recorded) if size is None else size for size in fixed]
+        bounds = list(accumulate(sizes, initial=offset))
+        yield index, StoredPart(partial(open_upload, update.file), group, codec, bounds)
+        offset = bounds[-1]
