@@ -47,8 +47,9 @@ def table():
     return torch.nn.Embedding(5000, 128)
 
 
+# The rows' offsets are all 1, which `float` compresses.
 @pytest.mark.parametrize(
-    ("download", "row_bytes"), [("lossless", 512), ("int8", 132), ("int4", 68)]
+    ("download", "row_bytes"), [("lossless", 512), ("int8", 132), ("int4", 68), ("float", 20)]
 )
 def test_only_the_rows_that_changed_come_down(lab, download, row_bytes):
     settings = {"wire.download": download, "schedule.synchronous": False, "schedule.buffer": 1}

@@ -9,13 +9,17 @@ from itertools import chain
 import numpy as np
 
 from trisafed.common.codecs import CODECS, decode_piece
+from trisafed.common.codecs.floating import encode_nearest
 from trisafed.common.framing import chunks, frame, unframe
 from trisafed.common.layout import BLOCK, Array, Group, Role, frozen_stamp
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.server.learning.global_model import GlobalModel
+from trisafed.server.network.precision import Precision
 
+_ANCHOR_BITS = 7
 _PATCH_REACHES = (1, 8)  # how many changes of a group a client may be behind, for each patch
 _DENSEST_PATCH = 0.5
+_SURELY_DENSE = 0.6  # if this share of a sample has moved, no patch would be small enough
 _SMALLEST_PATCHED = 2**17  # below this many values, looking for changes costs more than it saves
 
 
@@ -56,15 +60,21 @@ class _Feed:
         self._index, self._group, self._weights = index, group, weights
         self._codec = codec if group.roundable else "lossless"
         self.anchor: _Encoded | None = None
+        self._precision: Precision | None = None
         if self._codec != "lossless":
-            frames = self._encode((weights[piece] for piece in group.pieces()), "int8")
-            part = pb.Part(group=index, codec="int8", meaning=pb.Part.ANCHOR, stamp=_stamp())
+            coarse = "float" if self._codec == "float" else "int8"
+            frames = self._encode(self._values(), coarse)
+            part = pb.Part(group=index, codec=coarse, meaning=pb.Part.ANCHOR, stamp=_stamp())
             self.anchor = _Encoded(part, lambda: frames)
+            if coarse == "float":
+                self._precision = Precision(group, weights, self._decode(frames, coarse))
         self._earlier: deque[bytes] = deque(maxlen=max(_PATCH_REACHES))  # stamps, newest first
         self._ages = np.full(group.size // BLOCK, 255, np.uint8)  # changes that a block sat out
         self.content = self._whole(self._encode(self._values(), self._codec), _stamp())
 
     def refresh(self) -> None:
+        if self._precision:
+            self._precision.follow_step()
         frames, stamp = self._encode(self._values(), self._codec), _stamp()
         patches = []
         if self._group.roundable and self._group.size >= _SMALLEST_PATCHED:
@@ -79,10 +89,13 @@ class _Feed:
         pieces = (self._weights[piece] for piece in self._group.pieces())
         if self.anchor is None:
             return pieces
-        anchors = self._decode(self.anchor.frames(), "int8")
+        anchors = self._decode(self.anchor.frames(), self.anchor.part.codec)
         return (np.subtract(own, base, out=base) for own, base in zip(pieces, anchors, strict=True))
 
     def _encode(self, pieces: Iterable[Array], codec: str) -> list[bytes]:
+        if codec == "float":
+            bits = self._precision.bits if self._precision else _ANCHOR_BITS
+            return [frame(encode_nearest(values, bits)) for values in pieces]
         # The same rounding each time, so that what has not changed is encoded the same.
         rng = np.random.default_rng([self._index, self.anchor is None])
         return [frame(CODECS[codec].encode(values, rng)) for values in pieces]
@@ -93,11 +106,16 @@ class _Feed:
             yield decode_piece(codec, data, piece, self._group.dtype)
 
     def _note_changes(self, frames: Sequence[bytes]) -> None:
-        old, new = (self._decode(some, self._codec) for some in (self.content.frames(), frames))
-        differences = (a != b for a, b in zip(old, new, strict=True))
-        changed = np.concatenate([some.reshape(-1, BLOCK).any(axis=1) for some in differences])
+        changed = self._changed_blocks(frames)
         self._ages = np.where(changed, np.uint8(0), np.minimum(self._ages, 254) + np.uint8(1))
         self._earlier.appendleft(self.content.part.stamp)
+
+    def _changed_blocks(self, frames: Sequence[bytes]) -> Array:
+        if self._precision and self._precision.moved_share > _SURELY_DENSE:
+            return np.ones(len(self._ages), bool)  # spares decoding both versions
+        old, new = (self._decode(some, self._codec) for some in (self.content.frames(), frames))
+        differences = (a != b for a, b in zip(old, new, strict=True))
+        return np.concatenate([some.reshape(-1, BLOCK).any(axis=1) for some in differences])
 
     def _patch(self, frames: Sequence[bytes], changed: Array, stamp: bytes) -> _Encoded:
         pieces = zip(self._group.pieces(), self._decode(frames, self._codec), strict=True)
