@@ -51,7 +51,7 @@ class Floating(Codec):
         else:
             words >>= -shift
         words &= ~np.int32(3 << 29)  # the copies of the sign that lie in the exponent
-        values = words.view(np.float32)
+        values: Array = words.view(np.float32)
         values *= _WINDOW
         values *= np.float32(scale)
         if (magnitudes := first & 0x7F).max() == _NOT_FINITE:
