@@ -140,6 +140,8 @@ def _unpack(data: Array, count: int) -> tuple[float, Array]:
         planes = zstandard.ZstdDecompressor().decompress(packed, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise Refused(f"a float piece is not one valid zstd frame: {error}") from None
+    if len(planes) != size:  # a frame of the kind that zstd skips declares a size and gives nothing
+        raise Refused(f"wrong length: a float piece's zstd frame must hold {size} bytes")
     return scale, np.frombuffer(planes, np.uint8).reshape(-1, count)
 
 
