@@ -1,0 +1,1 @@
+"""The default preset against stock presets and pooled training, on many unlike problems."""

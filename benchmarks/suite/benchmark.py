@@ -1,0 +1,72 @@
+"""What each of the suite's problems consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, wraps
+
+import numpy as np
+import torch
+
+from benchmarks.suite.loops import BuiltIn, OwnLoop
+from benchmarks.suite.metrics import Metric
+from trisafed.common.data.examples import Examples
+from trisafed.simulator import Scenario
+from trisafed.simulator.repeatable import generators_kept, one_thread, seed_all
+
+TUNING, HELD_OUT = "tuning", "held-out"
+DATA_SEED = 1_000_003  # no run's seed, so that no model starts from its data's draws
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Examples
+    test: Examples
+    sites: list[np.ndarray]  # each site's rows of `train`
+
+    @classmethod
+    def of(cls, sites, tests=None):
+        """From (inputs, targets) pairs. Without `tests`, the training data is what is scored."""
+        ends = np.cumsum([len(targets) for _, targets in sites])
+        return cls(joined(sites), joined(tests or sites), np.split(np.arange(ends[-1]), ends[:-1]))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    description: str
+    half: str
+    metric: Metric
+    scenario: Scenario
+    data: Callable[[], Data]
+    model: Callable[[], torch.nn.Module]
+    training: OwnLoop | BuiltIn
+    is_costly: bool = False  # runs take tens of CPU-seconds, so they are made only on request
+
+
+def joined(pairs):
+    return Examples(*map(torch.cat, zip(*pairs, strict=True)))
+
+
+def fleet(sites, *, fastest, spread, seconds, at_once=None):
+    """`fastest` is in examples a second. A run's CPU time is in proportion to it and `seconds`."""
+    return Scenario(
+        devices=sites,
+        seconds=seconds,
+        score_every=seconds / 3,
+        score_examples=200,  # the final score alone is reported, and it takes all of them
+        speed={"examples_per_second": fastest, "spread": spread},
+        settings={"schedule": {"concurrency": at_once}} if at_once else {},
+    )
+
+
+def made_once(make):
+    """For data and pretrained models, which are the same for every method and seed."""
+
+    @cache
+    @wraps(make)
+    def cached():
+        with generators_kept(), one_thread():
+            seed_all(DATA_SEED)
+            return make()
+
+    return cached

@@ -1,0 +1,84 @@
+"""Making runs, and keeping their scores on disk so that none is made twice."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+from functools import partial
+from urllib.parse import quote
+
+from benchmarks.suite.methods import Method, parse_method
+from benchmarks.suite.problems import PROBLEMS
+from trisafed.common.files import write_private
+from trisafed.simulator import Machines, simulate
+from trisafed.simulator.workers import workers
+
+
+@dataclass(frozen=True)
+class Trial:
+    problem: str
+    method: Method
+    seed: int
+
+    def play(self):
+        """The record of a run. Its score is None if the model ended unusable."""
+        benchmark = PROBLEMS[self.problem]
+        problem = self.method.problem(benchmark, self.seed)
+        start = time.process_time()
+        result = _simulate_whole_rounds(
+            self.method.scenario(benchmark), self.method.settings(benchmark), self.seed, problem
+        )
+        return asdict(self) | {
+            "score": result.final.metrics.get(benchmark.metric.name),
+            "rounds": result.final.round,
+            "updates": sum(result.updates),
+            "bytes": result.final.traffic,
+            "ended": result.ended,
+            "cpu_seconds": round(time.process_time() - start, 2),
+        }
+
+    def path(self, folder):
+        return folder / self.problem / f"{quote(self.method.name, safe='')}-{self.seed}.json"
+
+    def kept(self, folder):
+        """Its record, unless there is none or the method's name then stood for something else."""
+        if not self.path(folder).exists():
+            return None
+        record = json.loads(self.path(folder).read_text())
+        return record if record["method"] == asdict(self.method) else None
+
+
+def _simulate_whole_rounds(scenario, settings, seed, problem):
+    """The end of a run closes its last round with the quickest sites alone.
+
+    That can halve a synchronous method's accuracy, which its users avoid by counting rounds. So
+    such a run is made again, up to its last whole round.
+    """
+    play = partial(simulate, scenario, seed=seed, problem=problem, machines=Machines(workers=1))
+    result = play(settings)
+    at_once = min(settings.schedule.concurrency or scenario.devices, scenario.devices)
+    whole, left_over = divmod(sum(result.updates), at_once)
+    if not (settings.schedule.synchronous and whole and left_over):
+        return result
+    stop = settings.stop.model_copy(update={"rounds": whole, "seconds": scenario.seconds})
+    return play(settings.model_copy(update={"stop": stop}))
+
+
+def run(problem_name, method, seed):
+    """The score of one run in this process. `method` is as on the command line."""
+    return Trial(problem_name, parse_method(method), seed).play()["score"]
+
+
+class _Worker:
+    def play(self, trial, folder):
+        record, path = trial.play(), trial.path(folder)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_private(path, json.dumps(record))
+        return record
+
+
+def play_all(trials, folder, processes):
+    """Yields each record once it is on disk."""
+    with workers(_Worker, Machines(workers=processes), max(1, len(trials))) as submit:
+        answers = [submit("play", trial, folder) for trial in trials]
+        for answer in answers:
+            yield answer.result()
