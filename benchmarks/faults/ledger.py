@@ -79,7 +79,7 @@ def take_part(invite, path, number, clients):
 def audit(entries, rounds, weights):
     """How many updates are wrong in each way, in the history of rounds and in the weights."""
     steps = [
-        (share["task"], share["weight"] * record["damping"] * record["coverage"])
+        (share["task"], share["weight"] * record["damping"])
         for record in rounds
         for share in record["shares"]
     ]

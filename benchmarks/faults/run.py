@@ -22,7 +22,7 @@ from trisafed.server.storage.database import Database
 # The default preset, but for what would blur the tally, or let an upload fit one chunk.
 _SETTINGS = (
     "--set=averaging.decay=0",
-    "--set=optimizer.pace_stale=false",
+    "--set=optimizer.momentum=0",
     "--set=wire.upload=lossless",
 )
 _LOSS_PERCENT = (2, 5, 10, 20)

@@ -26,11 +26,10 @@ class Method:
         return _pooled(benchmark.scenario) if self.is_pooled else benchmark.scenario
 
     def settings(self, benchmark):
-        # The clock charges a plain loop for `train.epochs` passes, and it makes one.
-        passes = {"train.epochs": 1} if self._loops_plainly(benchmark) else {}
         score = {"evaluation.metric": benchmark.metric.name}
         score["evaluation.goal"] = benchmark.metric.goal
-        overrides = benchmark.training.settings | passes | score | self.overrides
+        score["evaluation.deliver"] = "last"  # the scores are on test data, and must pick nothing
+        overrides = benchmark.training.settings | score | self.overrides
         return self.scenario(benchmark).settings_for(self.preset, overrides=overrides)
 
     def problem(self, benchmark, seed):

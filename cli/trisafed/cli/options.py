@@ -21,6 +21,10 @@ Assignments = Annotated[
     list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting. Repeatable.")
 ]
 Rounds = Annotated[int | None, Option(metavar="N", help="Stop after this many rounds.")]
+Epochs = Annotated[
+    float | None,
+    Option(metavar="N", help="Stop once the clients have trained on N times their data."),
+]
 State = Annotated[Path, Option(metavar="DIR", help="The server's state folder.")]
 DeviceState = Annotated[
     Path | None, Option(metavar="DIR", help="Where this device remembers things.")

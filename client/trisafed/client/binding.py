@@ -80,6 +80,9 @@ class Binding:
             for slot, tensor in zip(group.slots, tensors, strict=True)
         }
 
+    def trained(self) -> list[Tensor]:
+        return list(self.named(Role.TRAINED).values())
+
     def read(self, index: int) -> Iterator[tuple[slice, Array]]:
         """A group piece by piece, in arrays that the caller may overwrite."""
         if index not in self._stages:

@@ -1,18 +1,23 @@
 """One turn of the training loop."""
 
 import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from functools import cached_property
-from typing import SupportsFloat, SupportsInt
+from typing import SupportsFloat, SupportsInt, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from trisafed.client.batches import Clock, Cursor, Meter
 from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.results import plain_count, plain_metrics
+
+T = TypeVar("T")
 
 
 class Task:
@@ -23,12 +28,14 @@ class Task:
         message: pb.Task,
         replica: Replica,
         census: Census,
-        submit: Callable[[int, dict[str, float]], bool],
+        submit: Callable[[int, dict[str, float], pb.Work], bool],
         skip: Callable[[], None],
+        cursors: list[Cursor],
+        parameters: Callable[[], list[Tensor]],
+        clock: Clock = lambda _: time.monotonic(),
     ) -> None:
         self.id: int = message.id
         self.round: int = replica.version + 1
-        self.epochs: int = message.training.epochs
         self.batch_size: int = message.training.batch_size
         self.lr: float = message.training.lr
         self.answered = False
@@ -36,6 +43,30 @@ class Task:
         self._submit, self._skip = submit, skip
         self._used_proximal = False
         self._priors: dict[int, Tensor] = {}
+        self.meter = Meter(message.seconds, clock, parameters)
+        self._cursors = cursors
+        self._loaders: list[tuple[Iterable[object], Iterator[object]]] = []
+        self.passes = 1  # of a loop that does not ask how many to make
+
+    @property
+    def epochs(self) -> int:
+        self.passes = self._training.epochs
+        return self.passes
+
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        """As many batches as fit in this task's time, and at most `epochs` passes.
+
+        It carries on where the last task stopped.
+        """
+        for known, rest in self._loaders:
+            if known is loader:
+                return self.meter.limit(rest)  # type: ignore[arg-type]
+        if len(self._loaders) == len(self._cursors):
+            self._cursors.append(Cursor())
+        cursor = self._cursors[len(self._loaders)]
+        cursor.attach(loader)
+        self._loaders.append((loader, cursor.passes(self._training.epochs)))
+        return self.batches(loader)
 
     def submit(
         self, examples: SupportsInt, metrics: Mapping[str, SupportsFloat] | None = None
@@ -48,7 +79,7 @@ class Task:
         if self._training.proximal and not self._used_proximal:
             raise TrisaFedError("this run uses FedProx: add task.proximal() to the loss")
         self._answer()
-        return self._submit(count, numbers)
+        return self._submit(count, numbers, self.meter.work(self._passes_made(count)))
 
     def skip(self) -> None:
         """Decline. The server asks again later."""
@@ -80,6 +111,15 @@ class Task:
     @cached_property
     def _pulled(self) -> list[tuple[Tensor, Tensor]]:
         return self._replica.pulled()
+
+    def _passes_made(self, examples: int) -> float:
+        if not self.meter.steps:
+            return self.passes
+        loaders = [loader for loader, _ in self._loaders]
+        with suppress(TypeError):  # a DataLoader over a stream has no length
+            if batches := sum(len(cast(Sized, loader)) for loader in loaders):
+                return self.meter.steps / batches
+        return self.meter.examples / examples
 
     def _answer(self) -> None:
         if self.answered:

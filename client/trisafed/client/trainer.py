@@ -18,6 +18,7 @@ from trisafed.common.supervised import (
     predict,
     require_known_classes,
     size_of,
+    split,
     standard_loss,
 )
 
@@ -61,12 +62,13 @@ def train(
 
     take_step = Replayed(step) if replays else step
     total, seen = torch.zeros(()), 0
-    for _ in range(task.epochs):
-        order = torch.randperm(count).to(examples.inputs.device if examples else "cpu")
-        for inputs, targets in batches(model, dataset, order, task.batch_size):
-            if cancelled():
-                return {}
-            total, seen = total + take_step(inputs, targets) * len(targets), seen + len(targets)
+    device = examples.inputs.device if examples else "cpu"
+    orders = (torch.randperm(count).to(device) for _ in range(task.epochs))
+    groups = (group for order in orders for group in split(order, task.batch_size))
+    for inputs, targets in batches(model, dataset, task.meter.limit(groups)):
+        if cancelled():
+            return {}
+        total, seen = total + take_step(inputs, targets) * len(targets), seen + len(targets)
     return {"loss": total.item() / seen} if seen else {}
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from trisafed.client.batches import Cursor
 from trisafed.client.binding import Binding
 from trisafed.client.connection import Closed, Connection
 from trisafed.client.encoder import Encoder
@@ -45,6 +46,7 @@ class Visit:
         self._take_census, self._evaluate = take_census, evaluate
         self._reported: pb.Report | None = None
         self._census_rest = _CENSUS_SECONDS
+        self._cursors: list[Cursor] = []
         self.link = Link(
             connection, describe(model), evaluate is not None, partial(self._fetch, final=True)
         )
@@ -79,7 +81,12 @@ class Visit:
         except Closed:
             raise self.link.failure or TrisaFedError("the connection was closed") from None
         self._score(message.finish.round)
+        self._tell(message.finish.notice)
         log.info("the run is over: %s", message.finish.reason)
+
+    def _tell(self, notice: str) -> None:
+        if notice:
+            log.warning("from the server: %s", notice)
 
     def _take(self, timeout: float | None) -> pb.ServerMessage:
         message = self.link.inbox.get(timeout=timeout)
@@ -115,6 +122,7 @@ class Visit:
         )
 
     def _run(self, message: pb.Task) -> Iterator[Task]:
+        self._tell(message.notice)
         self._fetch(None)
         self._replica.load()
         if self.link.finished.is_set():
@@ -125,7 +133,9 @@ class Visit:
         if self._is_private and census.examples == 0:  # the server has not been told
             skip()
             return
-        task = Task(message, self._replica, census, submit, skip)
+        task = Task(
+            message, self._replica, census, submit, skip, self._cursors, self._binding.trained
+        )
         try:
             yield task
         except GeneratorExit:
@@ -145,11 +155,14 @@ class Visit:
         local_before: dict[str, Tensor],
         examples: int,
         metrics: dict[str, float],
+        work: pb.Work,
     ) -> bool:
         trained_on = census if census.examples else Census(examples)
         told = (Census(), 1, {}) if self._is_private else (census, examples, metrics)
         header = self._encoder.begin(task, *told)
         header.report.CopyFrom(self._report(trained_on))
+        if not self._is_private:
+            header.work.CopyFrom(work)
 
         def attempt() -> bytes:
             if self.link.finished.is_set():

@@ -59,6 +59,7 @@ class TensorSpec:
 class Slot:
     tensor: TensorSpec
     offset: int
+    is_head: bool = False  # the model's last matrix, whose rows are in the units of its outputs
 
 
 @dataclass(frozen=True)

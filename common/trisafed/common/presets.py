@@ -2,6 +2,7 @@
 
 _FEDAVG: dict[str, object] = {
     "schedule.synchronous": True,
+    "schedule.equal_time": False,
     "schedule.concurrency": None,
     "selection.name": "random",
     "layers.phase": 1,
@@ -9,11 +10,9 @@ _FEDAVG: dict[str, object] = {
     "layers.min_deep": 0,
     "weighting.freshness": "none",
     "weighting.information": "none",
-    "weighting.balance": False,
     "weighting.damping": "none",
     "weighting.guard": False,
     "optimizer.name": "fedavg",
-    "optimizer.pace_stale": False,
     "averaging.decay": 0,
     "averaging.catch_up": False,
     "wire.upload": "lossless",
@@ -21,6 +20,7 @@ _FEDAVG: dict[str, object] = {
     "train.epochs": 3,
     "train.lr": 0.01,
     "train.label_prior": False,
+    "evaluation.deliver": "last",
 }
 _FEDOPT = _FEDAVG | {"train.epochs": 5}
 _ASYNCHRONOUS = _FEDAVG | {

@@ -81,13 +81,15 @@ class Server(Section):
 class Stop(Section):
     rounds: PositiveInt | None = None
     seconds: PositiveFloat | None = None
+    epochs: PositiveFloat | None = None
     target: float | None = None
     plateau: PositiveInt | None = None
 
 
 class Schedule(Section):
     synchronous: bool = False
-    concurrency: PositiveInt | None = 12
+    equal_time: bool = True
+    concurrency: PositiveInt | None = 20
     buffer: PositiveInt | None = None
     round_seconds: PositiveFloat | None = None
     slot_seconds: PositiveFloat = 600
@@ -132,11 +134,11 @@ class Weighting(Section):
     examples: bool = True
     freshness: Literal["exponential", "polynomial", "none"] = "polynomial"
     alpha: Share = 0.7357588823428847  # 2/e
-    information: Literal["entropy", "labels", "none"] = "entropy"
+    information: Literal["entropy", "labels", "none"] = "none"
     entropy_floor: PositiveFloat = 0.5
-    balance: bool = True
+    steps: bool = True
     average: Literal["changes", "parameters"] = "changes"
-    damping: Literal["unusual", "always", "none"] = "unusual"
+    damping: Literal["always", "none"] = "always"
     guard: bool = True
 
     @property
@@ -162,14 +164,13 @@ class Privacy(Section):
 class Optimizer(Section):
     name: str = "whitened"
     lr: PositiveFloat | None = None
-    momentum: Decay = 0
+    momentum: Decay | None = None
     max_gain: Annotated[float, Field(ge=1, le=100)] = 32
     beta1: Decay = 0.9
     beta2: Decay | None = None
     tau: PositiveFloat = 1e-3
     form: Literal["corrected", "reddi"] = "corrected"
     options: dict[str, Any] = {}
-    pace_stale: bool = True
 
 
 class Averaging(Section):
@@ -178,8 +179,8 @@ class Averaging(Section):
 
 
 class Wire(Section):
-    upload: Annotated[str, AfterValidator(_known_codec)] = "int4"
-    download: Annotated[str, AfterValidator(_whole_codec)] = "int8"
+    upload: Annotated[str, AfterValidator(_known_codec)] = "float"
+    download: Annotated[str, AfterValidator(_whole_codec)] = "float"
 
 
 class Train(Section):
@@ -197,6 +198,7 @@ class Evaluation(Section):
     wait_seconds: PositiveFloat = 600
     metric: str | None = None
     goal: Literal["max", "min"] | None = None
+    deliver: Literal["best", "last"] = "best"
 
 
 class Data(Section):
@@ -220,7 +222,14 @@ class Observe(Section):
 
 # With any other value, one client's data would reach the model by a way that has no noise on it.
 _PRIVATE: dict[str, dict[str, object]] = {
-    "schedule": {"synchronous": False, "concurrency": None, "buffer": None, "quorum": 1},
+    "stop": {"epochs": None},
+    "schedule": {
+        "synchronous": False,
+        "equal_time": False,
+        "concurrency": None,
+        "buffer": None,
+        "quorum": 1,
+    },
     "selection": {"name": "random"},
     "layers": {"phase": 1},
     "weighting": {
@@ -228,13 +237,11 @@ _PRIVATE: dict[str, dict[str, object]] = {
         "examples": False,
         "freshness": "none",
         "information": "none",
-        "balance": False,
         "average": "changes",
         "damping": "none",
         "guard": False,
     },
     "aggregation": {"name": "mean"},
-    "optimizer": {"pace_stale": False},
     "averaging": {"catch_up": False},
 }
 
@@ -256,6 +263,12 @@ class Settings(Section):
     data: Data = Data()
     limits: Limits = Limits()
     observe: Observe = Observe()
+
+    @property
+    def rounds_have_deadlines(self) -> bool:
+        """In place of a barrier, or of a buffer to fill."""
+        schedule = self.schedule
+        return not (schedule.synchronous or schedule.buffer) and self.aggregation.name == "mean"
 
     @model_validator(mode="after")
     def _sparse_uploads_carry_changes(self) -> Self:

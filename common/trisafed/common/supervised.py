@@ -1,6 +1,6 @@
 """The loss and the metrics of the built-in trainer and scorer."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -22,14 +22,19 @@ def size_of(dataset: Dataset[Any]) -> int:
     return len(cast(Sized, dataset))
 
 
-def batches(
-    model: nn.Module, dataset: Dataset[Any], order: Tensor, size: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Inputs and targets, on the model's device and in its precision."""
-    parameter = next(model.parameters())
+def split(order: Tensor, size: int) -> list[Tensor]:
+    """The indices of each batch."""
     groups = list(order.split(size)) if len(order) else []
     if size > 1 and len(groups) > 1 and len(groups[-1]) == 1:
         groups[-2:] = [torch.cat(groups[-2:])]  # BatchNorm cannot train on one example
+    return groups
+
+
+def batches(
+    model: nn.Module, dataset: Dataset[Any], groups: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Inputs and targets, on the model's device and in its precision."""
+    parameter = next(model.parameters())
     for indices in groups:
         if isinstance(dataset, Examples):
             batch: Any = dataset[indices]
@@ -103,7 +108,7 @@ def score(
     model.eval()
     count = size_of(dataset)
     totals: dict[str, float] = {}
-    for inputs, targets in batches(model, dataset, torch.arange(count), _SCORING_BATCH):
+    for inputs, targets in batches(model, dataset, split(torch.arange(count), _SCORING_BATCH)):
         for key, value in _metrics(predict(model, inputs), targets, loss).items():
             totals[key] = totals.get(key, 0) + value.item() * len(targets)
     return count, {key: total / count for key, total in totals.items()}

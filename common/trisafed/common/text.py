@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 
 def byte_count(count: float) -> str:
@@ -20,3 +20,8 @@ def spreadsheet_text(cell: object) -> object:
     if not isinstance(cell, str) or cell[1:].isdecimal():
         return cell
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")

@@ -50,7 +50,7 @@ class Coordinator:
     ) -> None:
         self.run, self._settings = run, settings
         run.keep_versions = settings.server.keep_versions
-        self.rules = federation_for(settings, run.state, run.model.layout)
+        self.rules = federation_for(settings, run.state, run.model.layout, run.model.norm())
         self._publisher = Publisher(run.model, settings.wire.download, run.state.version)
         self.scoring = Scoring(run, self._publisher, settings, evaluator, wake)
         self.bytes_up, self.bytes_down = run.state.bytes_up, run.state.bytes_down
@@ -177,6 +177,7 @@ class Coordinator:
         """Do all that is due. Returns the seconds until more may be."""
         while True:
             now = self.now()
+            self.rules.has_declined = self.scoring.board.has_declined()
             if reason := self.scoring.board.reason_to_stop():
                 self.rules.halt(reason, deliver_best=True)
             if facts := self.rules.decide(now):
@@ -211,6 +212,8 @@ class Coordinator:
         if isinstance(fact, RoundClosed) and self._bytes > _HUGE_BYTES:
             release_freed_pages()  # those of the version before last, which the step cannot use
         changed = self.run.absorb(fact)
+        if isinstance(fact, RoundClosed):
+            self._name_the_limited(fact)
         self.rules.apply(fact)
         self.activity.follow(fact)
         match fact:
@@ -221,10 +224,19 @@ class Coordinator:
                 log.info(describe_round(fact, self._settings.privacy.epsilon))
             case Ended():
                 log.info("the run is over: %s", fact.reason)
+                for caveat in fact.caveats:
+                    log.warning(caveat)
                 self.scoring.finish(fact.deliver_best, fact.at)
                 self._leave_by = fact.at + self._settings.evaluation.wait_seconds
                 for peer in self._peers.values():
                     self._send_finish(peer)
+
+    def _name_the_limited(self, closed: RoundClosed) -> None:
+        for share in closed.shares:
+            if share.limited:
+                self.activity.note_error(share.client, f"round {closed.round}: {share.limited}")
+                if not self.run.state.members[share.client].limited:
+                    log.warning("an update from %s was %s", share.client, share.limited)
 
     def _scores(self, peer: Peer) -> bool:
         return peer.evaluates and not self._settings.privacy.epsilon  # a score has no noise on it
@@ -239,4 +251,8 @@ class Coordinator:
         assert final and ended
         if self._scores(peer):
             self.scoring.expect_final_score(peer)
-        peer.send(pb.ServerMessage(finish=pb.Finish(round=final.round, reason=ended.reason)))
+        member, notice = self.run.state.members.get(peer.name), self.rules.notice(peer.name)
+        if not (member and member.updates):
+            notice = "the run ended before any update of this client had counted"
+        finish = pb.Finish(round=final.round, reason=ended.reason, notice=notice)
+        peer.send(pb.ServerMessage(finish=finish))

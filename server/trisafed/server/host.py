@@ -23,7 +23,7 @@ from trisafed.server.steering import Orders, Verb
 from trisafed.server.storage.database import DISK_ERRORS, Database
 from trisafed.server.storage.folder import Folder
 from trisafed.server.storage.run import Run, stored_layout
-from trisafed.server.storage.stored_settings import settings_to_go_on_with, store_settings
+from trisafed.server.storage.stored_settings import changed_defaults, store_settings
 
 log = logging.getLogger("trisafed")
 
@@ -48,7 +48,8 @@ class Host:
         self._agreement: Agreement | None = None
         self._stopping = False
         self._disk_error = ""
-        self._settings = settings = settings_to_go_on_with(database, settings)
+        self._settings = settings
+        new_defaults = changed_defaults(database, settings)
         self._orders = Orders(folder)
         require_known_parts(settings)
         check_budget(settings.privacy)
@@ -66,6 +67,9 @@ class Host:
                 raise TrisaFedError(f"{folder.path} holds a run of another model: {difference}")
         self._run_id: str = database.get("run") or uuid.uuid4().hex
         database.migrate()  # only now, so that a refused start leaves an old folder as it was
+        if new_defaults:
+            log.info("this run goes on with today's defaults: %s", "; ".join(new_defaults))
+            Run.load(folder, database).snapshot(thinning=False)  # with the settings of its journal
         with database.transaction():
             database.set("run", self._run_id)
             store_settings(database, settings)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("trisafed")
 
 _REST = 4  # the server scores for at most a fifth of the time
-_UPDATES_BETWEEN_SURVEYS = 5  # for each client, since each pulls an exact model to score it
+_TASKS_BETWEEN_SURVEYS = 5  # whole ones for each client, since each pulls an exact model to score
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Scoring:
         self._scored_round = 0
         self._rests_until = 0.0
         self._survey: tuple[_Pinned, Survey] | None = None
-        self._surveyed = run.state.version, run.state.updates
+        self._surveyed = run.state.version, run.state.tasks_done
         self.final: _Pinned | None = None
 
     @property
@@ -133,7 +133,7 @@ class Scoring:
 
     def _restore_board(self) -> None:
         best = self._run.best_score()
-        self.board.restore(best, self._run.scores_since(best, self.board.source) if best else 0)
+        self.board.restore(best, self._run.scores_since(best, self.board.source) if best else ())
 
     def _is_scoring_due(self, now: float) -> bool:
         if self.final:
@@ -144,15 +144,17 @@ class Scoring:
 
     def _is_survey_due(self, scorers: int) -> bool:
         state = self._run.state
-        rounds, updates = state.version - self._surveyed[0], state.updates - self._surveyed[1]
+        rounds, tasks = state.version - self._surveyed[0], state.tasks_done - self._surveyed[1]
         every = self._settings.every
-        due = rounds >= every if every else updates >= _UPDATES_BETWEEN_SURVEYS * scorers
+        # A model can be at its best after a few passes, so the first surveys come sooner.
+        between = min(max(scorers, self._surveyed[1] / 2), _TASKS_BETWEEN_SURVEYS * scorers)
+        due = rounds >= every if every else tasks >= between
         return bool(scorers and rounds and due)
 
     def _open_survey(self, pinned: _Pinned, names: set[str], now: float) -> None:
         deadline = now + self._settings.wait_seconds
         self._survey = pinned, Survey(pinned.round, pinned.seconds, deadline, names)
-        self._surveyed = self._run.state.version, self._run.state.updates
+        self._surveyed = self._run.state.version, self._run.state.tasks_done
 
     def _pin_latest(self, copy: bool) -> _Pinned:
         state, model = self._run.state, self._run.model

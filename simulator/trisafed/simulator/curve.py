@@ -20,7 +20,10 @@ log = logging.getLogger("trisafed")
 class Curve:
     """A score is read when the next one starts, so that training need not wait for it."""
 
-    def __init__(self, hub: Hub, scenario: Scenario, settings: Settings, submit: Submit) -> None:
+    def __init__(
+        self, hub: Hub, scenario: Scenario, settings: Settings, submit: Submit, tests: int
+    ) -> None:
+        self._examples = min(tests, scenario.score_examples)
         self._hub, self._scenario, self._submit = hub, scenario, submit
         self._every = settings.evaluation.every
         self._board = Scoreboard(settings, "server")
@@ -58,7 +61,7 @@ class Curve:
         return replace(point, metrics=dict(self._submit("score", weights, None).result())), weights
 
     def deciding_metric(self, final: Point) -> str:
-        if (metric := self._board.metric(_as_score(final))) not in final.metrics:
+        if (metric := self._board.metric(self._as_score(final))) not in final.metrics:
             log.warning("the final score has no usable '%s'", metric)
         return metric
 
@@ -67,12 +70,12 @@ class Curve:
             return
         (point, weights, metrics), self._open = self._open, None
         self.points.append(point := replace(point, metrics=dict(metrics.result())))
-        if self._board.is_best(score := _as_score(point)):
+        if self._board.is_best(score := self._as_score(point)):
             self._best = point, weights
         self._board.record(score)
+        self._hub.rules.has_declined = self._board.has_declined()
         if reason := self._board.reason_to_stop():
             self._hub.rules.halt(reason, deliver_best=True)
 
-
-def _as_score(point: Point) -> Score:
-    return Score(point.round, point.seconds, "server", 0, point.metrics)
+    def _as_score(self, point: Point) -> Score:
+        return Score(point.round, point.seconds, "server", self._examples, point.metrics)

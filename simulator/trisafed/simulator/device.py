@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from trisafed.client.batches import Cursor
 from trisafed.client.binding import Binding
 from trisafed.client.encoder import Encoder
 from trisafed.client.replica import Replica
@@ -45,6 +46,8 @@ class Job:
     indices: Array
     census: Census
     belongings: Belongings
+    positions: list[int]  # in each of its loaders
+    seconds_per_example: float
     attack: Attack | None
     seed: int
 
@@ -53,6 +56,8 @@ class Job:
 class Upload:
     chunks: list[bytes]  # none if the task was skipped
     belongings: Belongings
+    positions: list[int]
+    seconds: float  # of training
 
 
 class Player:
@@ -67,7 +72,7 @@ class Player:
 
     def train(self, job: Job) -> Upload:
         if not len(job.indices):  # a private run does not know who has data
-            return Upload([], job.belongings)
+            return Upload([], job.belongings, job.positions, 0)
         seed_all(job.seed)
         self._replica.fetch(lambda _: iter(job.download), None, final=False)
         self._replica.load()
@@ -75,15 +80,29 @@ class Player:
         encoder = Encoder(self._binding, self._replica, job.seed)
         encoder.residuals = copy.deepcopy(job.belongings.residuals)
         message, sent = pb.Task.FromString(job.task), list[bytes]()
+        cursors = [Cursor(position) for position in job.positions]
 
-        def submit(examples: int, metrics: dict[str, float]) -> bool:
+        def clock(examples: float) -> float:
+            return examples * job.seconds_per_example
+
+        def submit(examples: int, metrics: dict[str, float], work: pb.Work) -> bool:
             if job.attack:
                 corrupt(self._replica, job.attack)
             header = encoder.begin(message, job.census, examples, metrics)
+            header.work.CopyFrom(work)
             sent.extend(encoder.chunks(header))
             return True
 
-        task = Task(message, self._replica, job.census, submit, skip=lambda: None)
+        task = Task(
+            message,
+            self._replica,
+            job.census,
+            submit,
+            lambda: None,
+            cursors,
+            self._binding.trained,
+            clock,
+        )
         data = self._select(self._problem.train, job.indices)
         if job.attack and job.attack.kind == "labels":
             data = mislabelled(data, self._problem.train)
@@ -93,7 +112,9 @@ class Player:
             metrics = self._problem.loop(self._module, data, task)
         if not task.answered:
             task.submit(size_of(data), metrics)
-        return Upload(sent, Belongings(encoder.residuals, self._binding.local_layers()))
+        kept = Belongings(encoder.residuals, self._binding.local_layers())
+        seconds = clock(task.meter.examples or task.passes * len(job.indices))
+        return Upload(sent, kept, [cursor.position for cursor in cursors], seconds)
 
     def score(self, weights: Sequence[Array], limit: int | None) -> Mapping[str, float]:
         """On `limit` of the test examples, always the same ones."""

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -40,6 +40,7 @@ class _Device:
     session: int = 0  # odd while it is on
     held: frozenset[bytes] = frozenset()
     trained_on: Census | None = None
+    positions: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Stage:
     hub: Hub
     fleet: Fleet
     targets: Array | None
+    tests: int  # examples to score on
     submit: Submit
     lockers: Lockers
     on_fact: Callable[[Fact], object]
@@ -73,7 +75,7 @@ class Engine:
         self._now, self._bytes_up, self._bytes_down, self._failures = 0.0, 0, 0, 0
         self._idle_switches = 0
         self._most_failures = max(_FAILURES_IN_A_ROW, _FAILURES_FOR_EACH_SLOT * stage.slots)
-        self._curve = Curve(stage.hub, stage.scenario, stage.settings, stage.submit)
+        self._curve = Curve(stage.hub, stage.scenario, stage.settings, stage.submit, stage.tests)
 
     def run(self) -> tuple[Result, list[Array]]:
         """The result, and the final model."""
@@ -169,7 +171,7 @@ class Engine:
             self._rules.arrive(device.name, str(device.session), self._report(device), self._now)
         else:
             self._rules.leave(device.name)
-            device.held = self._stage.hub.frozen_stamps
+            device.held, device.positions = self._stage.hub.frozen_stamps, []
             self._stage.lockers.drop_residuals(device.number)
         self._switch_later(device)
 
@@ -222,28 +224,32 @@ class Engine:
         size = sum(map(len, edition.stream(device.held)))
         self._bytes_down += size
         device.held = frozenset(encoded.part.stamp for encoded in edition.parts)
+        seed = int(rng.integers(2**63))
         job = Job(
             message.SerializeToString(),
             list(edition.stream(stage.hub.frozen_stamps)),
             indices,
             self._census(device),
             stage.lockers.take(device.number),
+            device.positions,
+            self._fleet.training_seconds(device.number, 1, rng),
             stage.scenario.attack if device.number in self._fleet.attackers else None,
-            int(rng.integers(2**63)),
+            seed,
         )
-        seconds = self._fleet.download_seconds(device.number, size)
-        work = len(indices) * message.training.epochs
-        seconds += self._fleet.training_seconds(device.number, work, rng)
-        trained = partial(self._send, device, job.census, stage.submit("train", job))
-        self._unless_off(device, seconds, trained)
+        # Only the job can tell how long it took. Asking no sooner than need be lets others start.
+        least = min(len(indices) * job.seconds_per_example, task.seconds / 2 or math.inf)
+        trained = partial(self._send, device, job.census, stage.submit("train", job), least)
+        self._unless_off(device, self._fleet.download_seconds(device.number, size) + least, trained)
 
     def _unless_off(self, device: _Device, seconds: float, event: Callable[[], None]) -> None:
         session = device.session
         self._after(seconds, lambda: event() if device.session == session else None)
 
-    def _send(self, device: _Device, census: Census, answer: Future[Upload]) -> None:
+    def _send(self, device: _Device, census: Census, answer: Future[Upload], passed: float) -> None:
         upload = answer.result()
-        seconds = self._fleet.upload_seconds(device.number, sum(map(len, upload.chunks)))
+        device.positions = upload.positions
+        seconds = max(0, upload.seconds - passed)
+        seconds += self._fleet.upload_seconds(device.number, sum(map(len, upload.chunks)))
         self._unless_off(device, seconds, partial(self._deliver, device, census, upload))
 
     def _deliver(self, device: _Device, census: Census, upload: Upload) -> None:

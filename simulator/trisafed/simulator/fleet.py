@@ -1,7 +1,10 @@
 """The simulated devices: what each holds by now, and how long it takes over things."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array
 from trisafed.simulator.partition import Decks, partition
 from trisafed.simulator.scenario import Scenario
@@ -10,8 +13,12 @@ from trisafed.simulator.scenario import Scenario
 class Fleet:
     """It depends on the scenario and the seed alone, so every preset meets the same fleet."""
 
-    def __init__(self, scenario: Scenario, classes: Array, seed: int) -> None:
+    def __init__(
+        self, scenario: Scenario, classes: Array, seed: int, sites: Sequence[Array] | None = None
+    ) -> None:
         self._scenario, count = scenario, scenario.devices
+        if sites and len(sites) != count:
+            raise TrisaFedError(f"the problem has {len(sites)} sites for {count} devices")
         rng, self._growth_rng = np.random.default_rng(seed).spawn(2)
         self.names = [f"device-{number + 1:0{len(str(count))}}" for number in range(count)]
         places = rng.permutation(np.linspace(0, 1, count))
@@ -24,7 +31,10 @@ class Fleet:
         decks, drift = Decks(classes, rng), scenario.drift
         withheld = decks.marking(drift.classes if drift else (), "drift.classes")
         is_slow = places >= 1 - scenario.partition.slow_share if count > 1 else places == 0
-        self._hands = partition(decks, scenario.partition, is_slow, withheld, rng)
+        self._hands = [
+            np.asarray(site)
+            for site in sites or partition(decks, scenario.partition, is_slow, withheld, rng)
+        ]
         self._sizes = np.array(list(map(len, self._hands)))
         self._held = self._counts()
         self._novelties = {

@@ -20,8 +20,8 @@ from trisafed.server.rules.state import State
 class Hub:
     def __init__(self, layout: Layout, weights: list[Array], settings: Settings) -> None:
         self.state = State()
-        self.rules = federation_for(settings, self.state, layout)
         self.model = GlobalModel(layout, weights, settings)
+        self.rules = federation_for(settings, self.state, layout, self.model.norm())
         self.publisher = Publisher(self.model, settings.wire.download, 0)
         parts = (encoded.part for encoded in self.publisher.latest.parts)
         self.frozen_stamps = frozenset(

@@ -1,6 +1,6 @@
 """What is being learnt: a model, its data, its training loop and its score."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -38,6 +38,7 @@ class Problem:
     loop: Loop = trainer.train
     evaluate: Scorer = score
     schema: Schema | None = None
+    sites: Sequence[Array] | None = None  # each device's indices, in place of the partition
 
     def targets(self) -> Array | None:
         """Of the training data, if its examples are (input, target) pairs."""

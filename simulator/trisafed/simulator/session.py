@@ -53,12 +53,22 @@ def simulate(
         layout = plan_layout(describe(problem.module), settings.layers)
         hub = Hub(layout, read_weights(layout, problem.module.state_dict()), settings)
         targets = problem.targets()
-        fleet = Fleet(scenario, classes_of(targets, size_of(problem.train)), seed)
+        fleet = Fleet(scenario, classes_of(targets, size_of(problem.train)), seed, problem.sites)
         slots = min(settings.schedule.concurrency or scenario.devices, scenario.devices)
         lockers = Lockers(Path(folder))
         with workers(partial(Player, problem, layout, machines.device), machines, slots) as submit:
             stage = Stage(
-                scenario, settings, seed, slots, hub, fleet, targets, submit, lockers, on_fact
+                scenario,
+                settings,
+                seed,
+                slots,
+                hub,
+                fleet,
+                targets,
+                size_of(problem.test),
+                submit,
+                lockers,
+                on_fact,
             )
             result, weights = Engine(stage).run()
     if not result.final.round:
@@ -76,9 +86,9 @@ def as_simulated(settings: Settings, scenario: Scenario, seed: int) -> Settings:
         raise TrisaFedError(
             f"the schedule needs {needed} of the scenario's {scenario.devices} devices"
         )
-    if not (stop.seconds or stop.rounds):
+    if not (stop.seconds or stop.rounds or stop.epochs):
         stop = stop.model_copy(update={"seconds": scenario.seconds, "rounds": scenario.rounds})
-    if not (stop.seconds or stop.rounds):
+    if not (stop.seconds or stop.rounds or stop.epochs):
         raise TrisaFedError("a simulation needs an end: give `seconds` or `rounds`")
     selection = settings.selection.model_copy(update={"seed": settings.selection.seed + seed})
     return settings.model_copy(update={"stop": stop, "selection": selection})

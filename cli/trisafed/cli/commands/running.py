@@ -13,6 +13,7 @@ from trisafed.cli.options import (
     Assignments,
     Config,
     DeviceState,
+    Epochs,
     Label,
     Log,
     LogFormat,
@@ -41,6 +42,7 @@ def server(
         Path | None, Option(metavar="DIR", help=f"Where the run is kept. [default: {STATE}]")
     ] = None,
     rounds: Rounds = None,
+    epochs: Epochs = None,
     min_clients: Annotated[
         int | None, Option(metavar="N", help="Wait for this many clients before starting.")
     ] = None,
@@ -63,6 +65,7 @@ def server(
         "server.insecure": insecure or None,
         "server.keep_serving": keep_serving or None,
         "stop.rounds": rounds,
+        "stop.epochs": epochs,
         "schedule.min_clients": min_clients,
         "evaluation.data": eval_data,
         "evaluation.label": label,

@@ -381,8 +381,8 @@ class Welcome(google.protobuf.message.Message):
     """
     private: builtins.bool
     """The run is differentially private, and the server drops what would tell of a client's data.
-    So send empty Reports, no Score, and updates with 1 example and no entropy, labels or metrics.
-    Without data, stay connected and Skip each task.
+    So send empty Reports, no Score, and updates with 1 example and no entropy, labels, metrics or
+    work. Without data, stay connected and Skip each task.
     """
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
@@ -441,6 +441,8 @@ class Task(google.protobuf.message.Message):
     SEND_VALUES_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
     AWAIT_TURN_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Grows for each client, and is never reused."""
     round: builtins.int
@@ -453,6 +455,13 @@ class Task(google.protobuf.message.Message):
     """Advice, so that a busy server need not buffer every upload at once: send the UpdateChunk.Header
     alone, and the pieces once the call's response headers have come.
     """
+    seconds: builtins.float
+    """How long to train, so that the update arrives by the round's deadline. The transfers have been
+    allowed for. Take at least one step, and at most Training.epochs passes. 0: make those passes
+    whole. A client that cannot stop early ignores this, and leaves Work.steps at 0.
+    """
+    notice: builtins.str
+    """For the client's operator, if the server limited its last update: by how much, and why."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The TRAINED groups to upload. Train all layers even so, and drop the other groups' change."""
@@ -469,9 +478,11 @@ class Task(google.protobuf.message.Message):
         send_values: builtins.bool = ...,
         training: global___Training | None = ...,
         await_turn: builtins.bool = ...,
+        seconds: builtins.float = ...,
+        notice: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["await_turn", b"await_turn", "codec", b"codec", "groups", b"groups", "id", b"id", "round", b"round", "send_values", b"send_values", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["await_turn", b"await_turn", "codec", b"codec", "groups", b"groups", "id", b"id", "notice", b"notice", "round", b"round", "seconds", b"seconds", "send_values", b"send_values", "training", b"training"]) -> None: ...
 
 global___Task = Task
 
@@ -589,15 +600,19 @@ class Finish(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    NOTICE_FIELD_NUMBER: builtins.int
     round: builtins.int
     reason: builtins.str
+    notice: builtins.str
+    """As in Task, or that the model holds no update of this client."""
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         reason: builtins.str = ...,
+        notice: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["notice", b"notice", "reason", b"reason", "round", b"round"]) -> None: ...
 
 global___Finish = Finish
 
@@ -725,6 +740,7 @@ class UpdateChunk(google.protobuf.message.Message):
         METRICS_FIELD_NUMBER: builtins.int
         PARTS_FIELD_NUMBER: builtins.int
         REPORT_FIELD_NUMBER: builtins.int
+        WORK_FIELD_NUMBER: builtins.int
         task: builtins.int
         version: builtins.int
         """From the ModelChunk.Header of the weights that training started from."""
@@ -752,6 +768,8 @@ class UpdateChunk(google.protobuf.message.Message):
         def report(self) -> global___Report:
             """As it stands once this update is accepted."""
 
+        @property
+        def work(self) -> global___Work: ...
         def __init__(
             self,
             *,
@@ -763,9 +781,10 @@ class UpdateChunk(google.protobuf.message.Message):
             metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
             parts: collections.abc.Iterable[global___Part] | None = ...,
             report: global___Report | None = ...,
+            work: global___Work | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["_entropy", b"_entropy", "_labels", b"_labels", "entropy", b"entropy", "labels", b"labels", "report", b"report"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_entropy", b"_entropy", "_labels", b"_labels", "entropy", b"entropy", "examples", b"examples", "labels", b"labels", "metrics", b"metrics", "parts", b"parts", "report", b"report", "task", b"task", "version", b"version"]) -> None: ...
+        def HasField(self, field_name: typing.Literal["_entropy", b"_entropy", "_labels", b"_labels", "entropy", b"entropy", "labels", b"labels", "report", b"report", "work", b"work"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_entropy", b"_entropy", "_labels", b"_labels", "entropy", b"entropy", "examples", b"examples", "labels", b"labels", "metrics", b"metrics", "parts", b"parts", "report", b"report", "task", b"task", "version", b"version", "work", b"work"]) -> None: ...
         @typing.overload
         def WhichOneof(self, oneof_group: typing.Literal["_entropy", b"_entropy"]) -> typing.Literal["entropy"] | None: ...
         @typing.overload
@@ -791,6 +810,42 @@ class UpdateChunk(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["header", b"header", "pieces", b"pieces"]) -> None: ...
 
 global___UpdateChunk = UpdateChunk
+
+@typing.final
+class Work(google.protobuf.message.Message):
+    """The training behind an update. The server sets the length of later tasks from it, and keeps the
+    clients that took more steps from outweighing the others.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PASSES_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    DISTANCES_FIELD_NUMBER: builtins.int
+    passes: builtins.float
+    """Over the client's data. 0 counts as 1."""
+    steps: builtins.int
+    """0 from a client that cannot stop by Task.seconds. It sets nothing below."""
+    seconds: builtins.float
+    """The time that those steps took."""
+    @property
+    def distances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """How far the weights had moved after 1, 2, 4, ... steps, and last after all of them, in any one
+        unit. Without these, the distance is taken to be in proportion to the steps.
+        """
+
+    def __init__(
+        self,
+        *,
+        passes: builtins.float = ...,
+        steps: builtins.int = ...,
+        seconds: builtins.float = ...,
+        distances: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["distances", b"distances", "passes", b"passes", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+
+global___Work = Work
 
 @typing.final
 class Receipt(google.protobuf.message.Message):

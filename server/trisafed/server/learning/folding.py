@@ -34,7 +34,7 @@ class Folding:
         self._counted = [share for share in closed.shares if share.weight]
         for share in self._counted:
             for index, part in stored_parts(layout, by_task[share.task], open_upload):
-                shrink = share.shrink.get(section_of(part.group), 1) * closed.coverage
+                shrink = share.shrink.get(section_of(part.group), 1)
                 term = Term(share.task, part, share.weight, shrink)
                 self._terms.setdefault(index, []).append(term)
 

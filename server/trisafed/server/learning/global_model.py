@@ -10,7 +10,7 @@ import numpy as np
 from trisafed.common.layout import Array, Layout, Role
 from trisafed.common.settings import Settings
 from trisafed.server.learning.folding import Folding
-from trisafed.server.learning.stepping import Paced, build_optimizer, framework_of
+from trisafed.server.learning.stepping import ServerOptimizer, build_optimizer, framework_of
 from trisafed.server.rules.facts import RoundClosed, Update
 
 # Between these cosines, the average goes from its whole memory to next to none.
@@ -24,7 +24,6 @@ class GlobalModel:
         self.weights = weights  # what clients train on
         self.holds_values = settings.weighting.sends_values
         self._decay, self._catch_up = settings.averaging.decay, settings.averaging.catch_up
-        self._pace_stale = settings.optimizer.pace_stale
         self.averages = {
             index: weights[index].copy()
             for index, group in enumerate(layout)
@@ -32,13 +31,14 @@ class GlobalModel:
         }
         self._settings = settings
         self._stored_optimizer: Any = None
+        # Formats 1 and 2 can hold gradients of receipted updates that no step has taken in yet.
+        self._held: dict[int, Array] = {}
         self.framework = framework_of(settings.optimizer)
 
     @cached_property
-    def optimizer(self) -> Paced:
+    def optimizer(self) -> ServerOptimizer:
         """Built on first use, so that exporting a finished run needs none of the user's code."""
-        inner = build_optimizer(self._settings.optimizer, self.layout, self.weights)
-        optimizer = Paced(inner, self.layout)
+        optimizer = build_optimizer(self._settings.optimizer, self.layout, self.weights)
         if self._stored_optimizer:
             optimizer.restore(self._stored_optimizer)
             self._stored_optimizer = None
@@ -48,6 +48,12 @@ class GlobalModel:
     def deployed(self) -> list[Array]:
         """What is scored and exported."""
         return [self.averages.get(index, array) for index, array in enumerate(self.weights)]
+
+    def norm(self) -> float:
+        """Of the trained weights."""
+        pairs = zip(self.layout, self.weights, strict=True)
+        trained = (array for group, array in pairs if group.role is Role.TRAINED)
+        return math.sqrt(sum(float(np.einsum("i,i", a, a, dtype=np.float64)) for a in trained))
 
     def copy_of_deployed(self) -> list[Array]:
         pairs = zip(self.layout, self.deployed, strict=True)
@@ -59,17 +65,20 @@ class GlobalModel:
         """Take a round in. Returns the groups that it changed."""
         folding = Folding(self.layout, self.weights, self._settings, closed, updates, open_upload)
         gradients, changed = folding.run()
+        for index in gradients.keys() & self._held.keys():
+            gradients[index] += self._held.pop(index)
         lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s in closed.shares)
         # Late updates agree with one another even while the model swings, so they prove nothing.
         heading = self._heading(gradients) if self._catch_up and self._decay and not lateness else 0
-        self.optimizer.step(gradients, now=1 - lateness if self._pace_stale else 1)
+        self.optimizer.step(gradients)
         self._average(closed.round, heading)
         return changed
 
     def state(self) -> dict[str, Any]:
         """All that training changes."""
         weights = {i: w for i, w in enumerate(self.weights) if not self.layout[i].role.is_constant}
-        return {"weights": weights, "averages": self.averages, "optimizer": self.optimizer.state()}
+        optimizer = {"held": self._held, "optimizer": self.optimizer.state()}
+        return {"weights": weights, "averages": self.averages, "optimizer": optimizer}
 
     def restore(self, state: Mapping[str, Any]) -> set[int]:
         """In place, from a stored `state`. Returns the groups that it changed."""
@@ -77,7 +86,8 @@ class GlobalModel:
             np.copyto(self.weights[int(index)], np.asarray(array))  # nothing to do if they are one
         self.averages = {int(i): np.asarray(array) for i, array in state["averages"].items()}
         vars(self).pop("optimizer", None)
-        self._stored_optimizer = state["optimizer"]
+        self._stored_optimizer = state["optimizer"]["optimizer"]
+        self._held = {int(i): np.asarray(array) for i, array in state["optimizer"]["held"].items()}
         return set(map(int, state["weights"]))
 
     @np.errstate(all="ignore")

@@ -15,6 +15,8 @@ from trisafed.common.layout import Array, Group
 from trisafed.common.settings import Optimizer
 from trisafed.server.learning.whitening import whiten
 
+_MOMENTUM = 0.8
+
 
 class Rule(Protocol):
     def prepare(self, group: Group, gradient: Array) -> None:
@@ -46,7 +48,25 @@ class FedAvg(Rule):
         w -= g if lr == 1 else lr * g
 
 
-class Whitened(FedAvg):
+@dataclass(frozen=True)
+class Whitened(Rule):
+    """Nesterov's method on the whitened gradient. Its first step is a plain one."""
+
+    settings: Optimizer
+
+    @property
+    def moments(self) -> dict[str, float]:
+        return {} if self.settings.momentum == 0 else {"m": 0}
+
+    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
+        if moments:
+            m = moments["m"]  # what is carried over to the next step
+            m += g
+            m *= min(self.settings.momentum or _MOMENTUM, 1 - 1 / t)
+            g += m
+        lr = self.settings.lr or 1
+        w -= g if lr == 1 else lr * g
+
     def prepare(self, group: Group, gradient: Array) -> None:
         whiten(group, gradient, self.settings.max_gain)
 

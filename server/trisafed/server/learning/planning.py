@@ -43,7 +43,11 @@ def plan_layout(specs: Sequence[TensorSpec], settings: Layers) -> Layout:
             alone = bundles.get(spec.name, "")
         kind = _Kind(spec.role, _storage_dtype(spec), spec.name in deep, roundable, alone)
         kinds.setdefault(kind, []).append(spec)
-    return tuple(_pack(kind, members) for kind, members in kinds.items())
+    matrices = (
+        spec for spec in reversed(specs) if len(spec.shape) > 1 and spec.role is Role.TRAINED
+    )
+    head = next(matrices, None)
+    return tuple(_pack(kind, members, head) for kind, members in kinds.items())
 
 
 def _bundle(deep: Sequence[TensorSpec]) -> dict[str, str]:
@@ -66,7 +70,7 @@ def _storage_dtype(spec: TensorSpec) -> str:
     return "float64" if spec.dtype in ("float64", "complex128") else "float32"
 
 
-def _pack(kind: _Kind, specs: Sequence[TensorSpec]) -> Group:
+def _pack(kind: _Kind, specs: Sequence[TensorSpec], head: TensorSpec | None) -> Group:
     if kind.roundable:
         unit = BLOCK  # a block never spans two tensors, whose scales may be far apart
     elif kind.role.is_constant:
@@ -74,7 +78,7 @@ def _pack(kind: _Kind, specs: Sequence[TensorSpec]) -> Group:
     else:
         unit = 2 if any(spec.dtype.startswith("complex") for spec in specs) else 1
     *offsets, size = accumulate((-(-slot_length(spec) // unit) * unit for spec in specs), initial=0)
-    slots = tuple(map(Slot, specs, offsets))
+    slots = tuple(Slot(spec, at, spec is head) for spec, at in zip(specs, offsets, strict=True))
     return Group(kind.role, kind.dtype, size, kind.deep, kind.roundable, slots)
 
 

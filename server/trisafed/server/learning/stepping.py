@@ -34,7 +34,7 @@ class Piecewise:
     def step(self, gradients: Mapping[int, Array]) -> None:
         for index, gradient in gradients.items():
             weights = self._weights[index]
-            if index not in self._steps:
+            if not self._moments.get(index):
                 starts = self._rule.moments.items()
                 self._moments[index] = {name: np.full_like(weights, at) for name, at in starts}
             t = self._steps[index] = self._steps.get(index, 0) + 1
@@ -52,40 +52,6 @@ class Piecewise:
             int(index): {name: np.asarray(array) for name, array in moments.items()}
             for index, moments in state["moments"].items()
         }
-
-
-class Paced:
-    """Hands a stale round's change to the optimizer partly now, and the rest over later rounds.
-
-    Clients that start from the same error each correct it. Taken whole, their late corrections
-    overshoot, and the model swings ever wider. Dropping the excess instead would slow all the
-    learning that does not overshoot.
-    """
-
-    def __init__(self, optimizer: ServerOptimizer, layout: Layout) -> None:
-        self._optimizer, self._layout = optimizer, layout
-        self._held: dict[int, Array] = {}
-
-    def step(self, gradients: Mapping[int, Array], now: float) -> None:
-        """`now` is the share to take at once."""
-        # What is released comes later still, and any faster would start the swing anew.
-        release = 0.3 * min(now, 0.5) ** 2
-        for index, gradient in gradients.items():
-            if now < 1 and index not in self._held:
-                self._held[index] = np.zeros_like(gradient)
-            for piece in self._layout[index].pieces() if index in self._held else ():
-                held = self._held[index][piece]
-                kept = (1 - now) * gradient[piece] - release * held
-                held += kept
-                gradient[piece] -= kept
-        self._optimizer.step(gradients)
-
-    def state(self) -> Any:
-        return {"held": self._held, "optimizer": self._optimizer.state()}
-
-    def restore(self, state: Any) -> None:
-        self._held = {int(index): np.asarray(array) for index, array in state["held"].items()}
-        self._optimizer.restore(state["optimizer"])
 
 
 def framework_of(settings: Optimizer) -> Framework:

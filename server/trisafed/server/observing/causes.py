@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
+from trisafed.common.text import listed
 from trisafed.server.observing.record import Json, Record
 from trisafed.server.rules.facts import PAUSED
-
-_NAMES_SHOWN = 5
 
 
 def is_paused(record: Record) -> bool:
@@ -30,6 +29,7 @@ def is_blocked(record: Record) -> bool:
 
 def causes(record: Record) -> list[str]:
     found = _hold_ups(record) if _is_training(record) else []
+    found += (record.ended or {}).get("caveats", ())
     if (target := record.last.get("restores")) is not None:
         found.append(f"Round {record.round:,} went back to round {target:,}.")
     return found
@@ -69,11 +69,6 @@ def _hold_ups(record: Record) -> list[str]:
 def _is_training(record: Record) -> bool:
     started = record.began is not None
     return record.running and started and not record.ended and not is_paused(record)
-
-
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _are(clients: Sequence[Json]) -> str:

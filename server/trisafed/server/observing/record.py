@@ -147,7 +147,7 @@ def summarize(closed: Mapping[str, Any]) -> Json:
         "updates": len(shares),
         "scope": describe_scope(shares),
         "staleness": sum(share["staleness"] for share in shares) / len(shares) if shares else None,
-        "step": closed["damping"] * closed.get("coverage", 1) if shares else None,
+        "step": closed["damping"] if shares else None,
         "bytes_up": closed["bytes_up"],
         "bytes_down": closed["bytes_down"],
         "epsilon": closed.get("epsilon"),

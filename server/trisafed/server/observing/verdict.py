@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
 
-from trisafed.server.observing.causes import causes, is_blocked, is_paused, listed
+from trisafed.common.text import listed
+from trisafed.server.observing.causes import causes, is_blocked, is_paused
 from trisafed.server.observing.history import Curve, History
 from trisafed.server.observing.record import SOURCES, Json, Record, summarize
 from trisafed.server.rules.scores import sign_of
@@ -138,7 +139,7 @@ def _suspicions(
         yield f"Updates are {staleness:.0f} rounds stale on average; lower schedule.concurrency."
     steps = [summarize(closed)["step"] for closed in recent if closed["shares"]]
     if steps and (step := fmean(steps)) < 0.5:
-        yield f"Steps were damped to {step:.0%} in {lately}, for few or stale updates."
+        yield f"Steps were damped to {step:.0%} in {lately}, for stale updates."
     training = trend(history.rounds, "loss", -1)
     if is_scored and training and training.direction > 0:
         yield "Training loss is still falling, so clients may be overfitting their own data."

@@ -88,7 +88,9 @@ def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
         "state": doing.state,
         "since": doing.since,
         "task_since": task.at if task else None,
-        "examples": report.examples if report and report.examples is not None else member.examples,
+        "examples": report.examples
+        if report and report.examples is not None
+        else member.examples or None,
         "sre": report.sre if report else None,
         "updates": member.updates,
         "discarded": member.discarded,

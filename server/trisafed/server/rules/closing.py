@@ -1,18 +1,22 @@
 """Turning a round's buffer into the shares with which its updates count."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from statistics import fmean
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.settings import Weighting
-from trisafed.server.rules.facts import RoundClosed, Share
-from trisafed.server.rules.guard import Guard
-from trisafed.server.rules.state import Member, State
-from trisafed.server.rules.weighting import Contribution, Weigher, damping, freshness, mean_metrics
-
-_LONGEST_ABSENCE = 10  # rounds that count, in a small fleet
+from trisafed.server.rules.facts import RoundClosed, Share, Update
+from trisafed.server.rules.guard import Verdict
+from trisafed.server.rules.state import State
+from trisafed.server.rules.weighting import (
+    Contribution,
+    Weigher,
+    freshness,
+    mean_metrics,
+    step_factors,
+)
 
 
 def close_round(
@@ -21,26 +25,25 @@ def close_round(
     settings: Weighting,
     cause: str,
     now: float,
-    peers: Mapping[str, Member],
-    coverage: float,
+    judge: Callable[[Update], Verdict],
+    is_settling: bool,
 ) -> RoundClosed:
-    """`peers` are those whom the guard compares each update with."""
     # In client order, so that the sums do not depend on the order of arrival.
     buffer = sorted(state.buffer, key=lambda entry: (entry[0].client, entry[0].id))
     usual_entropy = _mean_or_one(update.entropy for _, update in buffer)
     usual_labels = _mean_or_one(update.labels for _, update in buffer)
-    longest_absence = max(_LONGEST_ABSENCE, len(state.members))
+    evens_out = is_settling and settings.steps and all(task.length for task, _ in buffer)
+    factors = step_factors([u.work for _, u in buffer]) if evens_out else [1] * len(buffer)
     shares, reports = [], []
-    for task, update in buffer:
-        guard = Guard(update, peers) if settings.guard else None
+    for (task, update), factor in zip(buffer, factors, strict=True):
+        verdict = judge(update)
         contribution = Contribution(
             update.client,
-            guard.examples if guard else update.examples,
+            verdict.examples,
             state.version - update.version,
             usual_entropy if update.entropy is None else update.entropy,
             update.labels or usual_labels,
             update.metrics,
-            min(state.members[update.client].absence, longest_absence),
         )
         weight = float(weigh(contribution, settings))
         if not 0 <= weight < math.inf:
@@ -54,27 +57,29 @@ def close_round(
                 contribution.staleness,
                 task.deep,
                 update.bytes,
-                0 if guard and guard.is_absurd() else weight,
-                guard.shrink() if guard else {},
+                0 if verdict.is_absurd else weight * factor,
+                verdict.shrink,
                 task.groups,
                 task.at,
                 update.at,
+                update.work.seconds or None,
+                verdict.limited,
+                verdict.is_outlier,
+                verdict.distrusted,
             )
         )
     total = sum(share.weight for share in shares)
+    # Dividing by the total cancels a staleness that all share. Damping puts it back.
     total_if_fresh = sum(share.weight / freshness(share.staleness, settings) for share in shares)
-    round_freshness = total / total_if_fresh if total else state.usual_freshness
     return RoundClosed(
         round=state.version + 1,
         at=now,
         seconds=(state.paused_at or now) - (state.began or 0),
         cause=cause,
         shares=tuple(replace(share, weight=share.weight / (total or 1)) for share in shares),
-        freshness=round_freshness,
-        damping=damping(round_freshness, state.usual_freshness, settings),
+        damping=total / total_if_fresh if total and settings.damping == "always" else 1,
         metrics=mean_metrics(reports),
         activated=tuple(state.activated.values()),
-        coverage=coverage,
     )
 
 

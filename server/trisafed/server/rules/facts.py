@@ -1,5 +1,7 @@
 """What can happen in a run. The journal is a list of these, and the state is their sum."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -7,6 +9,10 @@ from typing import Literal, TypeAlias
 Section: TypeAlias = Literal["shallow", "deep", "statistics"]
 
 PAUSED = "`trisafed resume`: the run is paused"  # what a paused run says that it awaits
+
+
+def trained_norm(norms: Mapping[Section, float]) -> float:
+    return math.hypot(norms.get("shallow", 0), norms.get("deep", 0))
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,9 @@ class Task:
     sre: float | None
     waited: float
     groups: tuple[int, ...] = ()  # if not, the deep ones that it does carry
+    length: float = 0  # the time in which its update is due, or 0 if it makes whole passes
+    seconds: float = 0  # the part of that for training
+    notice: str = ""
     kind: Literal["task"] = "task"
 
 
@@ -32,6 +41,16 @@ class TaskDropped:
 
 
 @dataclass(frozen=True)
+class Work:
+    """The training behind an update."""
+
+    passes: float = 1
+    steps: int = 0  # known only of a loop that can be cut short, as is what follows
+    seconds: float = 0
+    distances: tuple[float, ...] = ()  # moved after 1, 2, 4, ... steps, and after the last
+
+
+@dataclass(frozen=True)
 class Update:
     task: int
     client: str
@@ -41,6 +60,7 @@ class Update:
     entropy: float | None = None
     labels: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    work: Work = Work()
     parts: tuple[tuple[int, str], ...] = ()  # group and codec
     norms: dict[Section, float] = field(default_factory=dict)
     moves: dict[int, float] = field(default_factory=dict)  # the norm of each group
@@ -65,6 +85,10 @@ class Share:
     groups: tuple[int, ...] = ()
     began: float | None = None  # when its task was granted. Format 1 lacks this and the next.
     arrived: float | None = None
+    trained: float | None = None  # the seconds between those two that went on steps
+    limited: str = ""  # why the guard limited it
+    is_outlier: bool = False  # whether it is far larger than the others
+    distrusted: bool = False  # whether its client's example count is no longer believed
 
 
 @dataclass(frozen=True)
@@ -82,11 +106,9 @@ class RoundClosed:
     seconds: float  # since training began
     cause: str
     shares: tuple[Share, ...]  # in client order
-    freshness: float
-    damping: float
+    damping: float  # the share of its step that the round takes
     metrics: dict[str, float]
     activated: tuple[Task, ...]
-    coverage: float = 1  # its updates, as a share of those that it would have waited for
     epsilon: float | None = None  # the privacy spent so far, in a private run
     noise: float = 0  # its standard deviation in the gradient
     noise_key: str = field(default="", repr=False)  # a secret, which the history leaves out
@@ -101,6 +123,7 @@ class Ended:
     reason: str
     deliver_best: bool
     at: float
+    caveats: tuple[str, ...] = ()  # whose work is not in the model in full
     kind: Literal["ended"] = "ended"
 
 

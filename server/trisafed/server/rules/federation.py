@@ -6,11 +6,14 @@ so a failed write or a refusal leaves the run as it was.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 
 from trisafed.common.errors import Refused
 from trisafed.common.layout import Layout
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
+from trisafed.common.text import listed
 from trisafed.server.parts import WEIGHERS
 from trisafed.server.rules.claims import Report, check_update
 from trisafed.server.rules.closing import close_round
@@ -24,29 +27,37 @@ from trisafed.server.rules.facts import (
     TaskDropped,
     Update,
 )
-from trisafed.server.rules.filling import Filling
-from trisafed.server.rules.guard import Guard
+from trisafed.server.rules.guard import ADVICE, GUARDED_FLEET, Guard, Verdict, is_suspect
 from trisafed.server.rules.layers import carried
+from trisafed.server.rules.limits import Limits
 from trisafed.server.rules.roster import Roster
+from trisafed.server.rules.round_policy import round_policy
 from trisafed.server.rules.slots import Slots
 from trisafed.server.rules.state import Member, State
+from trisafed.server.rules.task_length import task_length, training_seconds
 
 _REJOIN_SECONDS = 10  # how long a restarted server expects its clients back
+_SUSPECT_SECONDS = 10
+_TIMED_CLIENTS = 100  # enough for a median
 
 
 class Federation:
-    def __init__(self, settings: Settings, state: State, layout: Layout) -> None:
-        self.state, self._layout = state, layout
-        self._roster = Roster(state)
+    def __init__(
+        self, settings: Settings, state: State, layout: Layout, model_norm: float = 0
+    ) -> None:
+        self.state, self._layout, self._model_norm = state, layout, model_norm
+        self._roster = Roster(state, settings.rounds_have_deadlines)
         self.present = self._roster.present
         self._settings = settings
         self._schedule = settings.schedule
-        self._slots = Slots(settings, state, self._roster)
-        self._filling = Filling(settings, state, self._roster)
+        self._limits = Limits(settings.stop, state)
+        self._policy = round_policy(settings, state, self._roster, self._limits)
+        self._slots = Slots(settings, state, self._roster, self._policy)
         self._weigh = choose("weighting.name", settings.weighting.name, WEIGHERS)
         self._expected: set[str] = set()
         self._expected_until = 0.0
         self._halt: tuple[str, bool] | None = None
+        self.has_declined = False  # by its scores. The run then ends with its best model.
 
     # What clients do
 
@@ -79,7 +90,7 @@ class Federation:
             raise Refused(f"task {task.id} cannot have started from version {update.version}")
         check_update(update)
         if self._settings.weighting.guard:
-            Guard(update, self._filling.peers()).refuse_if_absurd()
+            self._guard(update).refuse_if_absurd()
         return task
 
     def holds(self, name: str, task: int) -> bool:
@@ -97,7 +108,12 @@ class Federation:
             return []
         is_paused = self.state.paused_at is not None
         if halt := self._halt or (None if is_paused else self._limit_reached(now)):
-            return [self._close("end", now) if self._has_open_work() else Ended(*halt, now)]
+            if self._has_open_work():
+                return [self._close("end", now)]
+            reason, deliver_best = halt
+            if self.has_declined and not deliver_best:
+                reason += "; the best-scored model is delivered, since later ones are clearly worse"
+            return [Ended(reason, deliver_best or self.has_declined, now, self._caveats())]
         if self._roster.orphans:
             return [TaskDropped(name, "restarted", now) for name in self._roster.orphans]
         if is_paused:
@@ -115,7 +131,6 @@ class Federation:
             seconds=(state.paused_at or now) - (state.began or 0),
             cause=f"rollback to round {round_number}",
             shares=(),
-            freshness=state.usual_freshness,
             damping=1,
             metrics={},
             activated=tuple(state.activated.values()),
@@ -123,6 +138,13 @@ class Federation:
             restores=round_number,
         )
         return [*(TaskDropped(name, "rolled back", now) for name in state.tasks), restored]
+
+    def notice(self, name: str) -> str:
+        """What a client is told of its last update."""
+        member = self.state.members.get(name)
+        return (
+            f"the last update was {member.limited}; {ADVICE}" if member and member.limited else ""
+        )
 
     def epsilon(self) -> float | None:
         """The privacy spent so far, if the run is private."""
@@ -144,9 +166,9 @@ class Federation:
         """When `decide` may have a new answer although nothing has happened."""
         times = [
             self._timer(),
-            self._time_limit(),
+            self._limits.time(),
             self._expected_until,
-            self._filling.held_until(),
+            self._held_until(),
         ]
         times += (*self._slots.expiries(), *self._roster.resting.values())
         return min((time for time in times if time > now), default=math.inf)
@@ -162,10 +184,11 @@ class Federation:
             return PAUSED
         if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
-        if training := sorted(self._roster.training):
-            more = f" and {len(training) - 5} more" if len(training) > 5 else ""
-            return f"updates from {', '.join(training[:5])}{more}"
-        if self._filling.held_until() > 0 and len(self._roster.contributors) >= schedule.quorum:
+        if self.state.buffer and (unheard := self._policy.unheard()):
+            return f"a first update from {listed(sorted(unheard))}, whose data has yet to count"
+        if self._roster.training:
+            return f"updates from {listed(sorted(self._roster.training))}"
+        if self._held_until() > 0 and len(self._roster.contributors) >= schedule.quorum:
             return "more clients, for a few seconds, to compare a very large first update with"
         if self.state.buffer:
             count = len(self._roster.contributors)
@@ -181,8 +204,8 @@ class Federation:
 
     def _advance(self, now: float) -> Sequence[Fact]:
         has_quorum = len(self._roster.contributors) >= self._schedule.quorum
-        may_close = has_quorum and now >= self._filling.held_until()
-        if may_close and len(self.state.buffer) >= self._filling.buffer_size():
+        may_close = has_quorum and now >= self._held_until()
+        if may_close and len(self.state.buffer) >= self._policy.size:
             return [self._close("count", now)]
         if may_close and now >= self._timer():
             return [self._close("timer", now)]
@@ -193,22 +216,35 @@ class Federation:
         return []
 
     def _timer(self) -> float:
-        return self._filling.timer()
+        return self._policy.deadline()
 
-    def _time_limit(self) -> float:
-        began, seconds = self.state.began, self._settings.stop.seconds
-        return math.inf if began is None or seconds is None else began + seconds
+    def _held_until(self) -> float:
+        """A huge first update waits for others to be compared with."""
+        state = self.state
+        if state.version or state.updates >= GUARDED_FLEET or not self._settings.weighting.guard:
+            return 0
+        suspects = (update.at for _, update in state.buffer if is_suspect(update))
+        return min(suspects, default=-math.inf) + _SUSPECT_SECONDS
 
     def _limit_reached(self, now: float) -> tuple[str, bool] | None:
-        stop = self._settings.stop
-        if self.state.version >= (stop.rounds or math.inf):
-            return f"round {stop.rounds} was the last", False
-        if now >= self._time_limit():
-            return f"{stop.seconds:g} seconds have passed", False
-        return None
+        reason = self._limits.reached(now)
+        return (reason, False) if reason else None
 
     def _tasks_for(self, names: Sequence[str], now: float) -> list[Task]:
-        return [self._task(self.state.next_task + n, name, now) for n, name in enumerate(names)]
+        tasks = [self._task(self.state.next_task + n, name, now) for n, name in enumerate(names)]
+        # Counted in rounds, short tasks would make for a less trained model.
+        if not tasks or not self._schedule.equal_time or self._settings.stop.rounds:
+            return tasks
+        members = self.state.members
+        present = (member for name, member in members.items() if name in self._roster.able)
+        timed = list(islice(present, _TIMED_CLIENTS))
+        length = task_length(timed, self.state)
+        return [
+            replace(
+                t, length=length, seconds=training_seconds(length, members.get(t.client), timed)
+            )
+            for t in tasks
+        ]
 
     def _task(self, task_id: int, name: str, now: float) -> Task:
         client = self.present[name]
@@ -223,9 +259,37 @@ class Federation:
             at=now,
             sre=client.report.sre,
             waited=now - client.idle_since,
+            notice=self.notice(name),
         )
 
-    def _close(self, cause: str, now: float) -> Fact:
-        peers, coverage = self._filling.peers(), self._filling.coverage()
-        weighting = self._settings.weighting
-        return close_round(self.state, self._weigh, weighting, cause, now, peers, coverage)
+    def _caveats(self) -> tuple[str, ...]:
+        members = self.state.members
+        uncounted = {n for n in self._roster.able if n not in members or not members[n].updates}
+        refused = {name for name, member in members.items() if member.refused}
+        names = {
+            "The guard limited the last update of {}.": {
+                n for n, m in members.items() if m.limited
+            },
+            "The last update of {} was refused.": refused,
+            "The model holds nothing from {}, from whom no update came.": uncounted - refused,
+        }
+        return tuple(words.format(listed(sorted(some))) for words, some in names.items() if some)
+
+    def _guard(self, update: Update) -> Guard:
+        members = self.state.members
+        is_guarded = max(len(self.present), len(members)) >= GUARDED_FLEET
+        return Guard(update, members if is_guarded else {}, self._model_norm)
+
+    def _judge(self, update: Update) -> Verdict:
+        guarded = self._settings.weighting.guard
+        return self._guard(update).verdict() if guarded else Verdict(update.examples)
+
+    def _weighed(self, cause: str, now: float) -> RoundClosed:
+        weighting, is_settling = self._settings.weighting, self._limits.is_settling()
+        return close_round(self.state, self._weigh, weighting, cause, now, self._judge, is_settling)
+
+    def _close(self, cause: str, now: float) -> RoundClosed:
+        closed = self._weighed(cause, now)
+        if cause != "end":
+            return closed
+        return replace(closed, damping=closed.damping * self._policy.coverage())

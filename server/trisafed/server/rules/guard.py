@@ -1,76 +1,139 @@
-"""Keeps one faulty client from wrecking the model, by comparing it with the others."""
+"""Keeps one faulty client from wrecking the model, without muting an honest one that differs.
+
+Each update is compared with the other clients'. One that is far larger is clipped, never scaled
+towards zero, and to a norm that its client cannot raise.
+"""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
+from statistics import median_high, median_low
 
 from trisafed.common.errors import Refused
-from trisafed.server.rules.facts import Section, Update
+from trisafed.server.rules.facts import Section, Update, trained_norm
 from trisafed.server.rules.state import Member
 
-_NORM_ALLOWED = 3  # times the others'; an update beyond it is shrunk
-_NORM_ABSURD = 100  # times the allowed norm; an update beyond it is not counted
+_TOLERANCE = 4  # times the others' norm
+# These three are shares of the model's norm.
+_CREDIT = 0.2  # for a client's first outlier; its n-th gets an n-th of this
+_CREDIBLE = 0.5  # a larger update gets no credit
+_SLIGHT = 0.01  # growth from a norm below this says nothing
+_MOST_WIDENING = 1000
+_ABSURD = 100  # times the allowed norm; an update beyond it is not counted
 _NORM_WITHOUT_PEERS = 1e6  # allowed while there is nobody to compare with
 _NORM_SUSPECT = 1e4  # a first round waits for others to compare such an update with
 _EXAMPLES_ABSURD = 1000  # times the others'
 _EXAMPLES_ALWAYS_BELIEVED = 10**7
-_PEERS = 100  # enough for a quartile
+_PEERS = 100  # enough for a median
+
+GUARDED_FLEET = 3  # of two clients that disagree, either may be the faulty one
+ADVICE = "check this client's learning rate and the scale of its data"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    examples: int  # as many as are believed
+    shrink: dict[Section, float] = field(default_factory=dict)
+    limited: str = ""  # why
+    is_outlier: bool = False
+    distrusted: bool = False
+    is_absurd: bool = False
 
 
 def believed(examples: int, others: Iterable[int]) -> int:
     """A count that no site would have beside these others counts as theirs."""
-    typical = int(_upper_quartile(others))
+    typical = int(_typical(others))
     is_absurd = typical and examples > max(_EXAMPLES_ABSURD * typical, _EXAMPLES_ALWAYS_BELIEVED)
     return typical if is_absurd else examples
 
 
 def is_suspect(update: Update) -> bool:
-    return any(norm > _NORM_SUSPECT for norm in _trained_norms(update).values())
-
-
-def _trained_norms(update: Update) -> dict[Section, float]:
-    # Statistics follow the scale of a site's data, which may honestly be far off.
-    return {section: norm for section, norm in update.norms.items() if section != "statistics"}
+    return trained_norm(update.norms) > _NORM_SUSPECT
 
 
 class Guard:
-    """The verdict on one update."""
+    """Judges one update."""
 
-    def __init__(self, update: Update, members: Mapping[str, Member]) -> None:
+    def __init__(self, update: Update, members: Mapping[str, Member], model_norm: float) -> None:
         others = (m for name, m in members.items() if m.updates and name != update.client)
         self._peers = list(islice(others, _PEERS))
-        self._update = update
-        counts = [peer.examples for peer in self._peers]
-        self.examples = believed(update.examples, counts)
-        # More data means more steps, which at a small learning rate go that much further.
-        self._allowance = _NORM_ALLOWED * max(1, self.examples / (_upper_quartile(counts) or 1))
-
-    def _excess(self, section: Section) -> float:
-        # Peaks, since the others' steps dwindle as they converge, and new data needs large ones.
-        typical = _upper_quartile(
-            peer.peaks.get(section) or peer.norms.get(section, 0) for peer in self._peers
-        )
-        allowed = self._allowance * typical if typical else _NORM_WITHOUT_PEERS
-        return self._update.norms[section] / allowed
-
-    def is_absurd(self) -> bool:
-        return any(self._excess(section) > _NORM_ABSURD for section in _trained_norms(self._update))
+        self._update, self._own = update, members.get(update.client) or Member()
+        self._model_norm = model_norm
+        self._usual_examples = int(_typical(peer.examples for peer in self._peers))
 
     def refuse_if_absurd(self) -> None:
         # A single peer may itself be the faulty one, and must not get to shut others out.
-        if len(self._peers) != 1 and self.is_absurd():
+        if len(self._peers) != 1 and self.verdict().is_absurd:
             others = "other clients' updates" if self._peers else "any sane update"
-            raise Refused(
-                f"the update is over a hundred times as large as {others};"
-                " check this client's learning rate and the scale of its data"
-            )
+            raise Refused(f"the update is over a hundred times as large as {others}; {ADVICE}")
 
-    def shrink(self) -> dict[Section, float]:
-        """The further an update goes beyond what is allowed, the less far it gets."""
-        excesses = {section: self._excess(section) for section in self._update.norms}
-        return {section: excess**-2 for section, excess in excesses.items() if excess > 1}
+    def verdict(self) -> Verdict:
+        update = self._update
+        examples = believed(update.examples, (peer.examples for peer in self._peers))
+        distrusted = self._is_distrusted()
+        widening = 1 if distrusted else self._widening(examples)
+        shrink: dict[Section, float] = {}
+        excess = 0.0
+        for section, norm in update.norms.items():
+            first = _typical(peer.first_norms.get(section, 0) for peer in self._peers)
+            latest = _typical(peer.norms.get(section, 0) for peer in self._peers)
+            # The others' corrections of a distrusted client must not raise its allowance.
+            usual = first if distrusted else max(first, latest)
+            allowed = _TOLERANCE * widening * usual or _NORM_WITHOUT_PEERS
+            if norm <= allowed:
+                continue
+            if section == "statistics":  # these follow the scale of a site's data
+                shrink[section] = allowed / norm
+                continue
+            limit = max(min(allowed, latest or allowed), self._credit(norm))
+            excess = max(excess, norm / max(allowed, _CREDIBLE * self._model_norm))
+            if norm > limit:
+                shrink[section] = limit / norm
+        if shrink.keys() - {"statistics"} or distrusted:
+            examples = min(examples, self._usual_examples or examples)
+        why = _reason(shrink, update.examples, examples)
+        return Verdict(examples, shrink, why, excess > 0, distrusted, excess > _ABSURD)
+
+    def _credit(self, norm: float) -> float:
+        """New classes need a few large steps when all others have converged. A fault never ends."""
+        is_credible = norm <= _CREDIBLE * self._model_norm
+        return is_credible * _CREDIT * self._model_norm / (1 + self._own.outliers)
+
+    def _widening(self, examples: int) -> float:
+        """More data or more speed means more steps, which go up to that much further."""
+        steps = _typical(peer.work.steps for peer in self._peers)
+        more_data = examples / (self._usual_examples or examples)
+        more_steps = self._update.work.steps / steps if steps else 1
+        return min(max(1, more_data, more_steps), _MOST_WIDENING)
+
+    def _is_distrusted(self) -> bool:
+        """Whether a client of great weight drags the model away, and is no nearer its goal for it.
+
+        Its count can be a lie that no single update shows. But an honest client's updates shrink as
+        it gets its way, and grow only when everyone's do.
+        """
+        norm = trained_norm(self._update.norms)
+        if self._own.distrusted_at:
+            return norm > self._own.distrusted_at / 2
+        if len(self._peers) < 2 or self._update.examples <= self._usual_examples:
+            return False
+        pull = sum(peer.examples * trained_norm(peer.norms) for peer in self._peers)
+        growth = median_low(self._growth(trained_norm(peer.norms), peer) for peer in self._peers)
+        own_growth = self._growth(norm, self._own)
+        return self._update.examples * norm > pull / 2 and 0.5 < own_growth < growth / _TOLERANCE
+
+    def _growth(self, norm: float, member: Member) -> float:
+        first = max(trained_norm(member.first_norms), _SLIGHT * self._model_norm)
+        return norm / first if first else 1
 
 
-def _upper_quartile(values: Iterable[float]) -> float:
-    """Of the values above zero. Of two, it is the larger."""
-    ordered = sorted(value for value in values if value > 0)
-    return ordered[len(ordered) * 3 // 4] if ordered else 0
+def _reason(shrink: Mapping[Section, float], claimed: int, examples: int) -> str:
+    limits = [f"clipped to {100 * min(shrink.values()):.2g}% of its size"] if shrink else []
+    if examples < claimed:
+        limits.append(f"counted as {examples:,} examples, not {claimed:,}")
+    return f"{' and '.join(limits)}, since it is far from the others'" if limits else ""
+
+
+def _typical(values: Iterable[float]) -> float:
+    """The median of the values above zero. Of two, it is the larger."""
+    return median_high([value for value in values if value > 0] or [0])

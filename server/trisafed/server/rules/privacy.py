@@ -17,8 +17,15 @@ from trisafed.common.layout import Layout, Role, specs_of
 from trisafed.common.plugins import require_extra
 from trisafed.common.settings import Privacy, Settings
 from trisafed.server.rules.claims import Report
-from trisafed.server.rules.closing import close_round
-from trisafed.server.rules.facts import Fact, RoundOpened, Task, Update
+from trisafed.server.rules.facts import (
+    Fact,
+    RoundClosed,
+    RoundOpened,
+    Task,
+    Update,
+    Work,
+    trained_norm,
+)
 from trisafed.server.rules.federation import Federation
 from trisafed.server.rules.state import State
 
@@ -79,7 +86,7 @@ class PrivateFederation(Federation):
         pass
 
     def as_stored(self, update: Update) -> Update:
-        return replace(update, examples=1, entropy=None, labels=None, metrics={})
+        return replace(update, examples=1, entropy=None, labels=None, metrics={}, work=Work())
 
     def check(self, update: Update) -> Task:
         task = super().check(update)
@@ -91,6 +98,9 @@ class PrivateFederation(Federation):
         if self.state.paused_at is not None or self._timer() == math.inf:
             return super().awaiting()
         return f"the end of this round: private rounds take {self._length:g} s each"
+
+    def _caveats(self) -> tuple[str, ...]:
+        return ()  # who answered is not to be told
 
     def _is_spent(self) -> bool:
         return epsilon_after(self.state.private_rounds + 1, self._privacy) > (
@@ -133,14 +143,14 @@ class PrivateFederation(Federation):
         numbers = {n: members[n].number if n in members else next(newcomers) for n in names}
         return [self._task(first + number, name, now) for name, number in numbers.items()]
 
-    def _close(self, cause: str, now: float) -> Fact:
+    def _close(self, cause: str, now: float) -> RoundClosed:
         privacy, state = self._privacy, self.state
-        closed = close_round(state, self._weigh, self._settings.weighting, cause, now, {}, 1)
+        closed = self._weighed(cause, now)
         updates = {update.task: update for _, update in state.buffer}
         shares = []
         for share in closed.shares:
             norms = updates[share.task].norms
-            norm = _MARGIN * math.hypot(norms.get("shallow", 0), norms.get("deep", 0))
+            norm = _MARGIN * trained_norm(norms)
             shrink = dict.fromkeys(norms, privacy.clip / norm) if norm > privacy.clip else {}
             shares.append(replace(share, weight=1 / (privacy.clients or 1), shrink=shrink))
         return replace(
@@ -152,5 +162,9 @@ class PrivateFederation(Federation):
         )
 
 
-def federation_for(settings: Settings, state: State, layout: Layout) -> Federation:
-    return (PrivateFederation if settings.privacy.epsilon else Federation)(settings, state, layout)
+def federation_for(
+    settings: Settings, state: State, layout: Layout, model_norm: float = 0
+) -> Federation:
+    if settings.privacy.epsilon:
+        return PrivateFederation(settings, state, layout)
+    return Federation(settings, state, layout, model_norm)

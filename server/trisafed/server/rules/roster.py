@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trisafed.server.rules.claims import Report
 from trisafed.server.rules.facts import Ended, Fact, RoundClosed, Task, TaskDropped, Update
-from trisafed.server.rules.state import State
+from trisafed.server.rules.state import Member, State
 
 _LONGEST_REST = 60
 
@@ -21,10 +21,11 @@ class Presence:
 class Roster:
     """Sorts clients as events come, so that no decision has to look through the whole fleet."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, once_a_round: bool) -> None:
+        self._state, self._once_a_round = state, once_a_round
         self.present: dict[str, Presence] = {}
         self.able: set[str] = set()  # present, and not known to be without data
+        self.unheard: set[str] = set()  # able, and yet to answer a task
         self.free: set[str] = set()  # able, with no task, and not done with this version
         self.training: dict[str, Task] = {}  # the tasks of those present
         self.orphans: dict[str, Task] = {}  # of those, the ones granted before a restart
@@ -73,10 +74,15 @@ class Roster:
             self.resting[name] = fact.at + min(2**client.failures / 4, _LONGEST_REST)
             client.failures = min(client.failures + 1, 10)
 
+    def _is_done(self, member: Member) -> bool:
+        version = self._state.version
+        return member.last_round > version if self._once_a_round else member.last_version == version
+
     def _sort(self, names: Iterable[str]) -> None:
         state = self._state
         for name in names:
             self.able.discard(name)
+            self.unheard.discard(name)
             self.free.discard(name)
             self.training.pop(name, None)
             self.orphans.pop(name, None)
@@ -89,5 +95,7 @@ class Roster:
             if client.report.examples != 0:
                 self.able.add(name)
                 member = state.members.get(name)
-                if not task and not (member and member.last_version == state.version):
+                if not (member and member.is_heard):
+                    self.unheard.add(name)
+                if not task and not (member and self._is_done(member)):
                     self.free.add(name)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,9 @@ from trisafed.common.settings import Settings
 from trisafed.server.rules.guard import believed
 from trisafed.server.rules.weighting import mean_metrics
 
+_MORE_DATA = 1.25  # times the examples; scores that differ by more are not compared
+_DECLINING_SCORES = 2
+_CLEARLY = 0.05  # of the best score
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplex|entropy|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er)")
 
 
@@ -34,6 +38,12 @@ class Score:
     metrics: dict[str, float]
     clients: int = 0
     spread: dict[str, Spread] = field(default_factory=dict)
+
+
+def _standard_error(score: Score) -> float:
+    """Of its accuracy, if that is a share of a known number of examples."""
+    share = score.metrics["accuracy"]
+    return math.sqrt(share * (1 - share) / score.examples) if 0 < share < 1 <= score.examples else 0
 
 
 @dataclass
@@ -77,16 +87,16 @@ class Survey:
 
 
 class Scoreboard:
-    """The best score so far, and whether it is time to stop."""
+    """The best score so far, whether it is time to stop, and whether the model has got worse."""
 
     def __init__(self, settings: Settings, source: str) -> None:
         self.source = source  # whose scores decide
         self.best: Score | None = None
-        self._since_best = 0
+        self._since_best: list[Score] = []
         self._evaluation, self._stop = settings.evaluation, settings.stop
 
-    def restore(self, best: Score | None, scores_since: int) -> None:
-        self.best, self._since_best = best, scores_since
+    def restore(self, best: Score | None, since: Iterable[Score]) -> None:
+        self.best, self._since_best = best, list(since)
 
     def metric(self, score: Score) -> str:
         usual = [key for key in ("accuracy", "loss") if key in score.metrics]
@@ -101,13 +111,44 @@ class Scoreboard:
             return False
         if self.best is None or self.best.source != self.source or metric not in self.best.metrics:
             return True
+        if score.examples > _MORE_DATA * self.best.examples > 0:
+            return True  # more clients have joined, and the old best was judged without them
+        metric = self._telling_metric(score, self.best)
         return self._sign(metric) * (score.metrics[metric] - self.best.metrics[metric]) > 0
 
     def record(self, score: Score) -> None:
         if self.is_best(score):
-            self.best, self._since_best = score, 0
+            self.best, self._since_best = score, []
         elif score.source == self.source:
-            self._since_best += 1
+            self._since_best.append(score)
+
+    def has_declined(self) -> bool:
+        """Whether the run should end with its best model, as the latest are clearly worse."""
+        best, latest = self.best, self._since_best[-_DECLINING_SCORES:]
+        if self._evaluation.deliver == "last" or not best or len(latest) < _DECLINING_SCORES:
+            return False
+        return all(self._is_clearly_worse(score, best) for score in latest)
+
+    def _is_clearly_worse(self, score: Score, best: Score) -> bool:
+        metric = self.metric(score)
+        is_comparable = best.examples / _MORE_DATA <= score.examples and metric in best.metrics
+        # The direction of any other metric is a guess, which must not pick the model.
+        is_known = metric in ("accuracy", "loss") or self._evaluation.goal
+        if not (is_comparable and is_known and metric in score.metrics):
+            return False
+        metric = self._telling_metric(score, best)
+        was, now = best.metrics[metric], score.metrics[metric]
+        margin = 2 * _standard_error(best) if metric == "accuracy" else 0
+        return self._sign(metric) * (was - now) > (margin or _CLEARLY * abs(was))
+
+    def _telling_metric(self, score: Score, other: Score) -> str:
+        """Accuracies that differ by chance alone, as with a rare class, leave it to the loss."""
+        metric = self.metric(score)
+        is_chosen = self._evaluation.metric or self._stop.target is not None
+        if is_chosen or metric != "accuracy" or "loss" not in score.metrics.keys() & other.metrics:
+            return metric
+        gap = abs(score.metrics[metric] - other.metrics[metric])
+        return "loss" if gap <= _standard_error(other) else metric
 
     def reason_to_stop(self) -> str | None:
         if self.best is None or (metric := self.metric(self.best)) not in self.best.metrics:
@@ -115,7 +156,7 @@ class Scoreboard:
         target, plateau = self._stop.target, self._stop.plateau
         if target is not None and self._sign(metric) * (self.best.metrics[metric] - target) >= 0:
             return f"{metric} reached {target:g} in round {self.best.round}"
-        if plateau and self._since_best >= plateau:
+        if plateau and len(self._since_best) >= plateau:
             return (
                 f"{metric} has not improved in the {plateau} scores since round {self.best.round}"
             )

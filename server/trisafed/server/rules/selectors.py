@@ -4,9 +4,12 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import NamedTuple, TypeAlias
 
 from trisafed.common.settings import Selection
+
+_LARGE = 10  # times the median number of examples
 
 
 class Candidate(NamedTuple):
@@ -48,9 +51,12 @@ def novelty(pool: Pool) -> Sequence[Candidate]:
     waits = [client.waited * pool.random.uniform(0.5, 1) for client in pool.idle]
     total_news = 1 + sum(bits for bits in news if bits < math.inf)
     total_wait = sum(waits) or 1
+    # A round that lacked a client with several slots' worth of the data would head elsewhere.
+    fleet = [client.examples or 0 for client in (*pool.idle, *pool.busy)]
+    large = max(sum(fleet) / (pool.slots + len(pool.busy) or 1), _LARGE * median(fleet or [0]))
     scores = [
-        (bits / total_news + wait / total_wait, wait)
-        for bits, wait in zip(news, waits, strict=True)
+        ((client.examples or 0) > large, bits / total_news + wait / total_wait, wait)
+        for client, bits, wait in zip(pool.idle, news, waits, strict=True)
     ]
     return [
         pool.idle[at] for at in sorted(range(len(scores)), key=scores.__getitem__, reverse=True)

@@ -1,5 +1,6 @@
 """How many more clients may train now, and which."""
 
+import heapq
 import math
 import random
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
 from trisafed.server.parts import SELECTORS
 from trisafed.server.rules.roster import Roster
+from trisafed.server.rules.round_policy import ByCount
 from trisafed.server.rules.selectors import Candidate, Pool
 from trisafed.server.rules.state import State
 
@@ -17,8 +19,8 @@ _RANKING_SECONDS = 1
 
 
 class Slots:
-    def __init__(self, settings: Settings, state: State, roster: Roster) -> None:
-        self._state, self._roster = state, roster
+    def __init__(self, settings: Settings, state: State, roster: Roster, policy: ByCount) -> None:
+        self._state, self._roster, self._policy = state, roster, policy
         self._schedule, self._selection = settings.schedule, settings.selection
         self._select = choose("selection.name", settings.selection.name, SELECTORS)
         self._shortlist: list[str] = []
@@ -28,6 +30,8 @@ class Slots:
         """The clients that get a task now."""
         if not self._roster.free or (slots := self._free_slots(now)) <= 0:
             return []
+        if unheard := self._policy.unheard() & self._roster.free:
+            return heapq.nsmallest(slots, unheard)
         return self._choose(slots, now)
 
     def expiries(self) -> Iterator[float]:
@@ -43,9 +47,10 @@ class Slots:
         schedule, roster = self._schedule, self._roster
         if schedule.concurrency is None:
             return len(self._roster.present)
+        free = schedule.concurrency - self._policy.slots_taken(len(roster.contributors))
         if self._slots_expire():
-            return schedule.concurrency - sum(now < expiry for expiry in self.expiries())
-        return schedule.concurrency - len(roster.training) - len(roster.contributors)
+            return free - sum(now < expiry for expiry in self.expiries())
+        return free - len(roster.training)
 
     def _is_idle(self, name: str, now: float) -> bool:
         return name in self._roster.free and now >= self._roster.resting.get(name, 0)
@@ -86,7 +91,7 @@ class Slots:
         return Candidate(
             name,
             math.inf if sre is None else sre,
-            client.report.examples,
+            client.report.examples or (member and member.examples) or None,
             now - client.idle_since,
             member.novelty if member else 0,
         )

@@ -13,12 +13,15 @@ from trisafed.server.rules.facts import (
     Task,
     TaskDropped,
     Update,
+    Work,
+    trained_norm,
 )
 
 # Grants are not synced to disk, so a power cut can forget a few. Their ids must not come back.
 _TASK_IDS_SKIPPED = 1_000_000
 _MEMORY = 0.9
 _LARGEST_LEAP = 10  # so that one faulty update is soon forgotten
+_FIRST_UPDATES = 3  # that show how large a client's updates are
 
 
 @dataclass
@@ -28,15 +31,27 @@ class Member:
     number: int = 0  # how many had one before it
     updates: int = 0
     discarded: int = 0
+    answered: bool = False  # whether it has ever sent an update, or given a task back
     rolled_back: int | None = None  # the last of its tasks that a roll-back took away
     novelty: float = 0  # half of the SRE, or of the novelty, with which it got its last task
     last_task: int | None = None  # this and what follows describe its last accepted update
     last_round: int = 0
     last_version: int = -1
     examples: int = 0
-    absence: int = 1  # rounds since the one before
+    work: Work = field(default_factory=Work)
+    took: float = 0  # seconds from grant to arrival
     norms: dict[Section, float] = field(default_factory=dict)
-    peaks: dict[Section, float] = field(default_factory=dict)  # the largest norms that counted
+    first_norms: dict[Section, float] = field(default_factory=dict)  # the largest of its first few
+    overheads: tuple[float, ...] = ()  # of its last few tasks: the seconds not spent on steps
+    refused: bool = False  # whether its last upload was
+    limited: str = ""  # why the guard limited its last update
+    counted: int = 0  # the examples that it then counted as
+    outliers: int = 0  # its updates that were far larger than the others'
+    distrusted_at: float = 0  # the norm with which it lost the guard's trust
+
+    @property
+    def is_heard(self) -> bool:
+        return self.answered or self.updates > 0
 
 
 @dataclass
@@ -55,7 +70,10 @@ class State:
     buffer: list[tuple[Task, Update]] = field(default_factory=list)
     members: dict[str, Member] = field(default_factory=dict)
     updates: int = 0
-    usual_freshness: float = 1
+    examples: int = 0  # that the members hold
+    trained: float = 0  # examples, counted once for each pass
+    tasks_done: float = 0  # updates, where one that was cut short counts by its share of a pass
+    turnaround: float = 0  # seconds from the last round's close to the next grant
     moves: dict[int, float] = field(default_factory=dict)  # each group's usual norm in an update
     bytes_up: int = 0
     bytes_down: int = 0
@@ -64,6 +82,8 @@ class State:
         self.clock = fact.at
         match fact:
             case Task():
+                if not self.activated and self.version:
+                    self.turnaround = fact.at - self.opened
                 self.tasks[fact.client] = self.activated[fact.client] = fact
                 member = self.members.setdefault(fact.client, Member(len(self.members)))
                 member.novelty = max(member.novelty, fact.sre or 0) / 2
@@ -73,6 +93,8 @@ class State:
             case TaskDropped():
                 task = self.tasks.pop(fact.client)
                 self.members[fact.client].discarded += fact.cause != "skipped"
+                self.members[fact.client].refused |= fact.cause == "refused"
+                self.members[fact.client].answered |= fact.cause in ("skipped", "refused")
                 if fact.cause == "rolled back":
                     self.members[fact.client].rolled_back = task.id
             case Update():
@@ -96,13 +118,12 @@ class State:
                     self._begin_round_again(fact.at)
 
     def _close(self, closed: RoundClosed) -> None:
-        self._note_peaks(closed)
+        self._note_verdicts(closed)
         self._deduct_pause(closed.at)
         for task, _ in self.buffer if closed.restores is not None else ():
             self.members[task.client].discarded += 1
         self.version, self.opened = closed.round, closed.at
         self.buffer, self.activated = [], {}
-        self.usual_freshness += (1 - _MEMORY) * (closed.freshness - self.usual_freshness)
         self.private_rounds += bool(closed.noise)
         self.private_round_is_open = False
         self.bytes_up, self.bytes_down = closed.bytes_up, closed.bytes_down
@@ -124,12 +145,13 @@ class State:
         if self.paused_at is not None:
             self.paused_at = now
 
-    def _note_peaks(self, closed: RoundClosed) -> None:
-        norms = {task.id: update.norms for task, update in self.buffer}
+    def _note_verdicts(self, closed: RoundClosed) -> None:
         for share in closed.shares:
-            peaks = self.members[share.client].peaks
-            for section, norm in norms[share.task].items() if share.weight else ():
-                peaks[section] = max(peaks.get(section, 0), norm * share.shrink.get(section, 1))
+            member = self.members[share.client]
+            member.limited, member.counted = share.limited, share.examples * bool(share.limited)
+            member.outliers += share.is_outlier
+            was = member.distrusted_at or trained_norm(member.norms)
+            member.distrusted_at = was if share.distrusted else 0
 
     def _accept(self, update: Update) -> None:
         task = self.tasks.pop(update.client)
@@ -137,10 +159,18 @@ class State:
         self.updates += 1
         member = self.members[update.client]
         member.updates += 1
-        member.absence = self.version + 1 - member.last_round or member.absence
+        self.examples += update.examples - member.examples
+        self.trained += update.examples * update.work.passes
+        self.tasks_done += min(1, update.work.passes)
+        member.refused = False
+        member.work, member.took = update.work, update.at - task.at
+        member.overheads = (*member.overheads[-2:], max(0, member.took - update.work.seconds))
         member.last_task, member.last_round = task.id, self.version + 1
         member.last_version, member.examples = update.version, update.examples
         member.norms = member.norms | update.norms
+        for section, norm in update.norms.items():
+            if member.updates <= _FIRST_UPDATES or section not in member.first_norms:
+                member.first_norms[section] = max(member.first_norms.get(section, 0), norm)
         for index, move in update.moves.items():
             usual = self.moves.get(index) or move
             self.moves[index] = usual + (1 - _MEMORY) * (min(move, _LARGEST_LEAP * usual) - usual)

@@ -1,13 +1,13 @@
 """TWF and IWE: how much an update counts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from trisafed.common.settings import Weighting
+import numpy as np
 
-# A round is damped once it is less than half as fresh as usual.
-_UNUSUAL = 0.5
+from trisafed.common.settings import Weighting
+from trisafed.server.rules.facts import Work
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,6 @@ class Contribution:
     entropy: float
     labels: float
     metrics: Mapping[str, float]
-    absence: int = 1  # rounds since this client's last update
 
 
 Weigher: TypeAlias = Callable[[Contribution, Weighting], float]
@@ -48,22 +47,27 @@ def information(update: Contribution, settings: Weighting) -> float:
 
 def product(update: Contribution, settings: Weighting) -> float:
     examples = update.examples if settings.examples else 1
-    # Or fast devices would drown out the classes that only slow ones hold.
-    balance = update.absence if settings.balance else 1
-    return (
-        examples * balance * freshness(update.staleness, settings) * information(update, settings)
-    )
+    return examples * freshness(update.staleness, settings) * information(update, settings)
 
 
-def damping(round_freshness: float, usual_freshness: float, settings: Weighting) -> float:
-    """What is left of a round's step. Normalising the weights cancels staleness that all share."""
-    match settings.damping:
-        case "unusual":
-            return min(1, round_freshness / (_UNUSUAL * usual_freshness))
-        case "always":
-            return round_freshness
-        case "none":
-            return 1
+def step_factors(works: Sequence[Work]) -> list[float]:
+    """Keeps a client's speed from deciding how much its data counts.
+
+    A client that took more steps moved further, though seldom in proportion. Its weight is lowered
+    by the share of its way that it had made after the round's fewest steps.
+    """
+    fewest = min((work.steps for work in works if work.steps), default=0)
+    return [_share_of_way(work, fewest) if work.steps > fewest else 1 for work in works]
+
+
+def _share_of_way(work: Work, steps: int) -> float:
+    in_proportion = steps / work.steps
+    if not (work.distances and work.distances[-1]):
+        return in_proportion
+    measured_at = [*(2**power for power in range(len(work.distances) - 1)), work.steps]
+    share = np.interp(steps, measured_at, work.distances) / work.distances[-1]
+    # A loop that warms up, or gathers gradients, may not have moved at all by then.
+    return float(np.clip(share, in_proportion, 1))
 
 
 def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:

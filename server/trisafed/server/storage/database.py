@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trisafed.common.errors import TrisaFedError
+from trisafed.server.storage.migration import upgraded_record
 
 # Step n takes a file from format n to the next. A new file goes through them all.
 _STEPS = (
@@ -29,6 +30,7 @@ _STEPS = (
         FROM meta, json_each(meta.value, '$.clients') AS client WHERE meta.key = 'live';
     DELETE FROM meta WHERE key = 'live';
     """,
+    "",  # format 3 has the same tables, and other records: see migration.py
 )
 FORMAT = len(_STEPS)
 DISK_ERRORS = (OSError, sqlite3.OperationalError)
@@ -88,7 +90,8 @@ class Database:
 
     def migrate(self) -> None:
         """Bring the file to today's format, all or nothing. For the folder's server alone."""
-        if steps := "".join(_STEPS[self.format :]):
+        if self.format < FORMAT:
+            steps = "".join(_STEPS[self.format :])
             with self._sql:
                 self._sql.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT};")
 
@@ -181,7 +184,7 @@ class Database:
     def _records(self, source: str, *values: object, limit: int = -1) -> list[Any]:
         records, size = [], 0
         for (record,) in self._sql.execute(f"SELECT record FROM {source}", values):
-            records.append(json.loads(record))
+            records.append(upgraded_record(record))
             size += len(record)
             if limit > 0 and (len(records) == limit or size > _PAGE_BYTES):
                 break

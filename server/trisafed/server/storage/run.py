@@ -27,6 +27,7 @@ from trisafed.server.rules.state import State
 from trisafed.server.storage import versions
 from trisafed.server.storage.database import Database
 from trisafed.server.storage.folder import Folder, remove_others
+from trisafed.server.storage.migration import upgraded_record, upgraded_state
 from trisafed.server.storage.snapshots import load_tree, save_tree
 from trisafed.server.storage.stored_settings import stored_settings
 
@@ -70,9 +71,9 @@ class Run:
         model = GlobalModel(layout, weights, settings)
         model.restore(tree)
         run = cls(folder, database, model)
-        run.state = _STATE.validate_python(snapshot["state"])
+        run.state = _STATE.validate_python(upgraded_state(snapshot["state"]))
         run._snapshot_version = run.state.version
-        for fact in map(_FACT.validate_json, facts):
+        for fact in map(_FACT.validate_python, map(upgraded_record, facts)):
             run.absorb(fact)
             run.state.apply(fact)
         if run._folded and database.get("snapshot")["file"] != snapshot["file"]:
@@ -196,10 +197,10 @@ class Run:
         stored = self.database.get("best")
         return None if stored is None else _SCORE.validate_python(stored)
 
-    def scores_since(self, best: Score, source: str) -> int:
-        """How long it has gone unbeaten. A roll-back starts the count afresh."""
+    def scores_since(self, best: Score, source: str) -> list[Score]:
+        """Those that have not beaten it. A roll-back starts them afresh."""
         after = max(best.round, self.database.get("undone") or 0)
-        return len(self.database.scores(source, after=after))
+        return list(map(_SCORE.validate_python, self.database.scores(source, after=after)))
 
     def _disown_scores(self, after: int, up_to: int) -> None:
         """A best model that outlasts every roll-back is an ancestor of all later ones."""

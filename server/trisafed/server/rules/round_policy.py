@@ -1,0 +1,123 @@
+"""When a round closes: by a count of updates, or by a deadline."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+from statistics import median_high
+
+from trisafed.common.settings import Settings
+from trisafed.server.rules.facts import Task
+from trisafed.server.rules.guard import GUARDED_FLEET
+from trisafed.server.rules.limits import Limits
+from trisafed.server.rules.roster import Roster
+from trisafed.server.rules.state import State
+
+_ROBUST_BUFFER = 10  # in a smaller round, chance often puts the hostile in the majority
+_EARLY_SHARE, _SETTLING_SHARE = 0.5, 0.98
+_GRACE = 1.25
+_OVERDUE = 3  # times as long as a task should take
+_SLACK_SECONDS = 1  # any process can be held up for so long
+
+
+class ByCount:
+    """A barrier, or FedBuff's buffer."""
+
+    def __init__(self, settings: Settings, state: State, size: int | None) -> None:
+        self._state, self._schedule = state, settings.schedule
+        self.size = size or math.inf  # so many updates close a round
+
+    def deadline(self) -> float:
+        """When the open round closes with what it has."""
+        if not self._state.buffer:
+            return math.inf
+        return self._state.opened + (self._schedule.round_seconds or math.inf)
+
+    def slots_taken(self, contributors: int) -> int:
+        """By the clients that are done with the open round."""
+        return contributors if self._schedule.synchronous else 0
+
+    def unheard(self) -> set[str]:
+        """The clients that the round waits for, however long they take."""
+        return set()
+
+    def coverage(self) -> float:
+        """The share of its step that a round takes if the run's end cuts it short."""
+        return 1
+
+
+class ByDeadline(ByCount):
+    """A round's clients start together, and it waits for those that hold enough of their data.
+
+    Early in a run half of the data is enough, so slow clients hold nobody up. Later it takes nearly
+    all, or the model would settle where the quick ones are.
+    """
+
+    def __init__(self, settings: Settings, state: State, roster: Roster, limits: Limits) -> None:
+        super().__init__(settings, state, None)
+        self._roster, self._limits = roster, limits
+
+    def deadline(self) -> float:
+        if not self._state.buffer:
+            return math.inf
+        if self.unheard() or not self._roster.training:
+            return super().deadline()
+        ends = sorted(self._ends())
+        totals = list(accumulate(examples for _, examples in ends))
+        end, _ = ends[bisect_left(totals, self._share() * totals[-1])]
+        began = max(self._state.opened, min(task.at for task, _ in self._state.buffer))
+        # Those who are nearly done are worth a moment more.
+        length = max(task.length for task, _ in self._state.buffer)
+        enough = began + _GRACE * max(end - began, length)
+        return min(enough, ends[-1][0], super().deadline())
+
+    def slots_taken(self, contributors: int) -> int:
+        return 0 if self.unheard() & self._roster.free else contributors
+
+    def unheard(self) -> set[str]:
+        return self._roster.unheard if self._limits.is_half_counted() else set()
+
+    def coverage(self) -> float:
+        arrived = sum(self._examples(task.client, 1) for task, _ in self._state.buffer)
+        return min(1, arrived / sum(examples for _, examples in self._ends()))
+
+    def _share(self) -> float:
+        state = self._state
+        if state.updates < GUARDED_FLEET <= len(self._roster.able):
+            return 1  # a faulty client is often the first to answer, with nobody to compare it with
+        return _SETTLING_SHARE if self._limits.is_settling() else _EARLY_SHARE
+
+    def _ends(self) -> Iterator[tuple[float, float]]:
+        """For each task, when its update came or is given up on, and the examples behind it."""
+        buffer = self._state.buffer
+        usual = median_high(update.examples for _, update in buffer)
+        slowest = max(update.at - task.at for task, update in buffer)
+        for task, update in buffer:
+            yield update.at, self._examples(task.client, usual)
+        for task in self._roster.training.values():
+            examples = self._examples(task.client, usual)
+            due = (
+                task.at
+                + _OVERDUE * self._expected(task, slowest, examples / usual)
+                + _SLACK_SECONDS
+            )
+            if due > self._state.opened:  # or an earlier round has given up on it
+                yield due, examples
+
+    def _expected(self, task: Task, slowest: float, times_the_data: float) -> float:
+        if took := self._state.members[task.client].took:
+            return max(took, task.length)
+        return min(slowest * max(1, times_the_data), self._schedule.slot_seconds)
+
+    def _examples(self, name: str, usual: float) -> float:
+        member, present = self._state.members[name], self._roster.present.get(name)
+        return member.counted or member.examples or (present and present.report.examples) or usual
+
+
+def round_policy(settings: Settings, state: State, roster: Roster, limits: Limits) -> ByCount:
+    if settings.rounds_have_deadlines:
+        return ByDeadline(settings, state, roster, limits)
+    schedule = settings.schedule
+    return ByCount(
+        settings, state, schedule.buffer or (None if schedule.synchronous else _ROBUST_BUFFER)
+    )
