@@ -11,7 +11,6 @@ _FAIR = {
     "train.epochs": 1,
     "train.batch_size": 32,
     "averaging.decay": 0.8,
-    "averaging.catch_up": True,
 }
 _ADAPTIVE = {"optimizer.beta1": 0.5}  # 0.9 is about twice as slow over so few rounds
 _GRIDS = {  # the clients' learning rates, the server's, and other settings

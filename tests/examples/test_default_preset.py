@@ -1,16 +1,13 @@
 """What keeps the default preset from ending worse than FedAvg."""
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from benchmarks.tasks.run import run
 from tests.models import adding, three
-from trisafed.common.settings import Layers, Optimizer
+from trisafed.common.settings import Layers
 from trisafed.common.tensors import describe
-from trisafed.server.learning.planning import plan_layout
-from trisafed.server.learning.stepping import Paced, build_optimizer
 from trisafed.server.rules.layers import deep_tensors
 
 
@@ -21,49 +18,24 @@ def test_a_rare_class_is_not_taken_for_a_common_one(lab):
 
 
 @pytest.mark.parametrize(
-    ("steps", "expected"),
+    ("settings", "expected"),
     [
-        ([11, 11, 11], 34 - 12 / 64),  # straight on: the lag of 1 + 11 all but goes
-        ([11, 11, -11], 12 + 10 / 6),  # turning back: the decay is 2/12
+        # What is carried over is 0, then 6/2, then (3 + 6)·2/3.
+        ({}, 1 + 6 + 9 + 12),
+        ({"optimizer.momentum": 0.5}, 1 + 6 + 9 + 10.5),
+        ({"optimizer.lr": 1}, 1 + 3 * 6),
+        ({"schedule.buffer": 1}, 1 + 3 * 6),
     ],
 )
-def test_the_average_catches_up_with_a_model_that_goes_straight(lab, steps, expected):
-    server = lab.server(three, "--rounds", 3)
-    client = server.client("a", three, lambda task, m: adding(steps[task.round - 1])(task, m))
-    assert client.result()["w"][0] == pytest.approx(expected)
+def test_momentum_builds_up_unless_it_could_overshoot(lab, settings, expected):
+    server = lab.server(three, "--rounds", 3, settings=settings | {"averaging.decay": 0})
+    assert server.client("a", three, adding(6)).result()["w"][0] == pytest.approx(expected)
 
 
-def paced(weights):
-    layout = plan_layout(describe(three()), Layers())
-    return Paced(build_optimizer(Optimizer(), layout, [weights]), layout)
-
-
-def test_a_late_change_is_taken_in_full_but_not_at_once():
-    weights = np.zeros(3, np.float32)
-    optimizer = paced(weights)
-    optimizer.step({0: np.full(3, -8, np.float32)}, now=0.5)
-    assert weights.tolist() == [4, 4, 4]
-    state, optimizer = optimizer.state(), paced(weights)
-    optimizer.restore(
-        state
-        | {
-            "held": {"0": torch.from_numpy(state["held"][0])},
-            "optimizer": {"steps": {}, "moments": {}},
-        }
-    )
-    for _ in range(300):
-        optimizer.step({0: np.zeros(3, np.float32)}, now=1)
-    assert weights == pytest.approx([8, 8, 8])
-
-
-@pytest.mark.parametrize("staleness", [1, 2, 3, 10, 30])
-def test_late_corrections_of_the_same_error_settle(staleness):
-    weights = np.ones(3, np.float32)
-    optimizer, versions = paced(weights), [weights.copy()] * (1 + staleness)
-    for _ in range(100 * (1 + staleness)):  # each client goes all the way to 0
-        optimizer.step({0: versions[-1 - staleness].copy()}, now=1 / (1 + staleness))
-        versions.append(weights.copy())
-    assert np.abs(versions[-20:]).max() < 0.01
+def test_clients_that_reach_the_optimum_at_once_stay_there(lab):
+    server = lab.server(three, "--rounds", 4)
+    client = server.client("a", three, lambda task, m: adding(7 - m.w.data)(task, m))
+    assert client.result()["w"].tolist() == [7, 7, 7]
 
 
 def test_small_models_and_adapters_travel_whole():

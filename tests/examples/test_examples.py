@@ -112,9 +112,10 @@ def test_lora_moves_only_the_adapters(lab, follow):
     _, status, rounds = follow("lora.py")
     adapters = 6 * 8 * (768 + 2304)  # values, beside 82 million frozen ones
     shares = [share for closed in rounds for share in closed["shares"]]
-    assert {share["bytes"] for share in shares} == {adapters // 128 * 68}
-    # At most: for each of the two sites an anchor, and then a byte a value in each round.
-    assert status["bytes_down"] < 2 * (1 + 3) * adapters * 1.05
+    assert max(share["bytes"] for share in shares) < adapters // 128 * 68
+    # At most, for each of the two sites: an anchor, a byte a value in each round, and one exact
+    # model to score.
+    assert status["bytes_down"] < 2 * (11 / 8 + 3 + 4) * adapters * 1.05
 
     model = lora.build()
     held_out = torch.cat([lora.passages(site, 12)[8:] for site in ("debugger", "formatstrings")])

@@ -105,7 +105,7 @@ def test_privacy_spent_stands_beside_its_budget(tmp_path):
     assert (summary["epsilon"], summary["budget"]) == (1.25, 8)
     assert (found["trisafed_epsilon",], found["trisafed_epsilon_budget",]) == (1.25, 8)
     assert [(row["epsilon"], row["epsilon_budget"]) for row in table(state)][-1] == ("1.25", "8")
-    closed = RoundClosed(3, 0, 0, "rollback to round 1", (), 1, 1, {}, (), epsilon=1.25)
+    closed = RoundClosed(3, 0, 0, "rollback to round 1", (), 1, {}, (), epsilon=1.25)
     assert describe_round(closed, 8).startswith("round 3: rollback to round 1 | ε 1.25 of 8 spent")
 
 

@@ -7,13 +7,9 @@ import torch
 
 from tests.models import holding
 from trisafed.client import Client
-from trisafed.common.settings import Selection, Settings
-from trisafed.server.rules.claims import Report
-from trisafed.server.rules.facts import RoundClosed, Task, Update
-from trisafed.server.rules.federation import Federation
+from trisafed.common.settings import Selection
 from trisafed.server.rules.layers import travel_rates
 from trisafed.server.rules.selectors import Candidate, Pool, novelty
-from trisafed.server.rules.state import State
 
 
 @pytest.mark.parametrize(
@@ -45,6 +41,7 @@ def two_deep():
 
 def test_a_layer_that_changes_more_travels_more_often(lab):
     values = {"layers.warmup": 0, "averaging.decay": 0, "wire.upload": "lossless"}
+    values["optimizer.momentum"] = 0
     server, model = lab.server(two_deep, "--rounds", 41, settings=values), two_deep()
     for task in Client(model=model, **server.access("a")):
         for name, change in (("early", 1), ("busy", 3), ("calm", 1)):
@@ -54,8 +51,8 @@ def test_a_layer_that_changes_more_travels_more_often(lab):
     assert [model.early[0], model.busy[0], model.calm[0]] == [41, 3 * 31, 11]
 
 
-def first_of(*idle):
-    pools = (Pool(idle, [], 1, random.Random(seed), Selection()) for seed in range(20))
+def first_of(*idle, slots=1):
+    pools = (Pool(idle, [], slots, random.Random(seed), Selection()) for seed in range(20))
     return {novelty(pool)[0].name for pool in pools}
 
 
@@ -67,23 +64,7 @@ def test_new_classes_go_first_for_a_while_and_slight_changes_do_not():
     assert "slight" not in first_of(*steady, Candidate("slight", 0.01, 100, 1))
 
 
-@pytest.mark.parametrize(("rounds_away", "weight"), [(1, 1 / 2), (3, 3 / 4), (50, 10 / 11)])
-def test_an_update_counts_for_the_rounds_since_its_clients_last(rounds_away, weight):
-    values = {"schedule": {"buffer": 2, "round_seconds": 1}, "weighting": {"guard": False}}
-    rules = Federation(Settings.model_validate(values), state := State(), ())
-
-    def play_round(*names):
-        now = 10.0 * state.version
-        for name in names:
-            rules.arrive(name, "s", Report(1), now)
-            rules.apply(task := Task(state.next_task, name, "s", state.version, True, now, 0, 0))
-            rules.apply(Update(task.id, name, state.version, 1, now))
-        (closed,) = rules.decide(now + 5)
-        assert isinstance(closed, RoundClosed)
-        rules.apply(closed)
-        return closed
-
-    play_round("fast", "slow")
-    for _ in range(rounds_away - 1):
-        play_round("fast")
-    assert play_round("fast", "slow").shares[1].weight == pytest.approx(weight)
+def test_a_client_with_most_of_the_data_is_in_every_round():
+    small = [Candidate(f"small-{n}", 3, 100, 10) for n in range(9)]
+    assert first_of(*small, Candidate("large", 0, 10_000, 0), slots=2) == {"large"}
+    assert "larger" not in first_of(*small, Candidate("larger", 0, 1000, 0), slots=2)

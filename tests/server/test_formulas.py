@@ -10,9 +10,10 @@ from trisafed.common.configuration import load_settings
 from trisafed.common.settings import Layers, Selection, Weighting
 from trisafed.common.tensors import describe
 from trisafed.server.parts import SELECTORS
+from trisafed.server.rules.facts import Work
 from trisafed.server.rules.layers import deep_tensors, is_full_round
 from trisafed.server.rules.selectors import Candidate, Pool
-from trisafed.server.rules.weighting import Contribution, damping, freshness, product
+from trisafed.server.rules.weighting import Contribution, freshness, product, step_factors
 
 
 @pytest.mark.parametrize(
@@ -48,9 +49,19 @@ def test_the_weight_is_examples_by_twf_by_iwe(settings, entropy, expected):
     assert product(update, Weighting(**settings)) == expected
 
 
-def test_only_a_round_much_staler_than_usual_is_damped():
-    assert [damping(fresh, 0.8, Weighting()) for fresh in (1, 0.4, 0.1)] == [1, 1, 0.25]
-    assert damping(0.4, 0.8, Weighting(damping="always")) == 0.4
+@pytest.mark.parametrize(
+    ("distances", "factor"),
+    [
+        ((1, 2, 4, 8, 12), 3 / 12),  # it went straight on
+        ((5, 7, 9, 10, 10), 8 / 10),  # it had nearly arrived after 3 steps
+        ((5, 7, 9, 8, 4), 1),
+        ((0, 0, 0, 1, 2), 3 / 12),  # it gathers gradients
+        ((), 3 / 12),
+    ],
+)
+def test_a_client_that_took_more_steps_counts_by_how_much_further_it_got(distances, factor):
+    works = [Work(steps=3, distances=(1, 2, 3)), Work(steps=12, distances=distances), Work()]
+    assert step_factors(works) == pytest.approx([1, factor, 1])
 
 
 @pytest.mark.parametrize(

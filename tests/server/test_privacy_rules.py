@@ -70,10 +70,10 @@ def test_the_noise_that_the_docs_give():
     "assignment",
     """schedule.synchronous=true schedule.concurrency=5 schedule.buffer=5 schedule.quorum=2
     selection.name=novelty layers.phase=2 weighting.name=my.own:weigh weighting.examples=true
-    weighting.freshness=polynomial weighting.information=entropy weighting.balance=true
+    weighting.freshness=polynomial weighting.information=entropy stop.epochs=3.0
     weighting.average=parameters weighting.damping=always weighting.guard=true
     aggregation.name=median aggregation.name=trimmed_mean aggregation.name=multi_krum
-    optimizer.pace_stale=true averaging.catch_up=true""".split(),  # noqa: SIM905
+    schedule.equal_time=true""".split(),  # noqa: SIM905
 )
 def test_a_setting_that_would_void_the_guarantee_is_refused(assignment):
     key, value = assignment.split("=")

@@ -9,9 +9,10 @@ from trisafed.server.learning.planning import plan_layout
 from trisafed.server.learning.whitening import whiten
 
 
-def whitened(change, max_gain=32):
+def whitened(change, max_gain=32, is_head=False):
     change = torch.as_tensor(change, dtype=torch.float32)
-    (group,) = plan_layout(describe(holding(w=change)), Layers())
+    model = holding(w=change) if is_head else holding(w=change, head=torch.zeros(1, 1))
+    group, *_ = plan_layout(describe(model), Layers())
     flat = group.zeros()
     view = shaped_view(flat, group.slots[0]).copy_(change)
     whiten(group, flat, max_gain)
@@ -44,11 +45,17 @@ def test_a_change_with_one_direction_or_none_is_fedavgs(change):
 
 
 @pytest.mark.parametrize("shape", [(300, 16), (16, 300)])
-def test_rows_and_columns_that_no_client_changed_stay_untouched(shape):
+def test_values_that_no_client_changed_stay_untouched(shape):
     torch.manual_seed(0)
     change = torch.randn(shape)
     change[::3], change[:, ::4] = 0, 0
+    change = change.tril(5)
     assert torch.equal(whitened(change) == 0, change == 0)
+
+
+def test_the_head_is_left_alone_since_its_outputs_may_have_other_units():
+    change = torch.tensor([[30.0, 0], [0, 1]])
+    assert torch.equal(whitened(change, is_head=True), change)
 
 
 def test_clients_that_go_all_the_way_each_round_still_converge():

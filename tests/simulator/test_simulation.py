@@ -148,7 +148,7 @@ def test_a_robust_rule_outlasts_devices_that_scale_their_updates(small):
     scenario = load_scenario(small).changed(attack={"kind": "scale", "factor": 1000})
 
     def loss(name):
-        values = {"aggregation.name": name, "weighting.guard": False}
+        values = {"aggregation.name": name, "weighting.guard": False, "evaluation.deliver": "last"}
         result = simulate(scenario, scenario.settings_for(overrides=values), machines=ALONE)
         return result.final.metrics.get("loss", float("inf"))
 

@@ -7,6 +7,7 @@ import torch
 from tests.harness import wait_for
 from tests.models import adding, layered, shift, three
 from tests.raw_client import RawClient
+from trisafed.server.steering import give_order
 
 
 def test_fedavg_is_the_mean_weighted_by_examples(lab):
@@ -81,7 +82,7 @@ def test_a_torch_optimizer_steps_the_server_and_survives_a_restart(lab):
 
 
 def test_the_averaged_model_is_deployed_while_clients_train_on_the_raw_one(lab):
-    settings = {"averaging.decay": 0.125, "averaging.catch_up": False}
+    settings = {"averaging.decay": 0.125, "optimizer.momentum": 0}
     server = lab.server(three, "--rounds", 3, settings=settings)
     seen = lab.folder / "seen"
 
@@ -124,10 +125,13 @@ def test_a_late_update_counts_by_its_freshness(lab, settings, expected):
 
 
 @pytest.mark.parametrize(("missing", "step"), [("a", 3), ("ab", 2)])
-def test_a_round_that_slow_clients_miss_takes_a_shorter_step(lab, missing, step):
+def test_a_round_that_the_end_cuts_short_takes_a_shorter_step(lab, missing, step):
     server = lab.server(three, "--rounds", 1, "--min-clients", len(missing) + 1)
     silent = [RawClient(server.address, name, three()) for name in missing]
-    assert server.client("c", three, adding(6)).result()["w"][0] == 1 + step
+    quick = server.client("c", three, adding(6))
+    server.wait_for_client("c", updates=1)
+    give_order(server.state, "stop")
+    assert quick.result()["w"][0] == 1 + step
     assert f"damped to {step / 6:.0%}" in server.log
     for client in silent:
         client.close()
@@ -193,8 +197,10 @@ def test_rounded_uploads_are_small_and_right_on_average(lab, upload, bytes_per_b
     assert not final["early"].any()
 
 
-def test_rounded_downloads_carry_steps_far_smaller_than_the_weights(lab):
-    server = lab.server(pretrained, "--rounds", 6, settings={"averaging.decay": 0})
+@pytest.mark.parametrize("download", ["float", "int8"])
+def test_rounded_downloads_carry_steps_far_smaller_than_the_weights(lab, download):
+    settings = {"optimizer.momentum": 0, "wire.download": download}
+    server = lab.server(pretrained, "--rounds", 6, settings=settings)
     errors = lab.folder / "errors"
 
     def work(task, model):

@@ -9,7 +9,9 @@ from benchmarks.faults.ledger import Entry, audit
 from benchmarks.faults.network import best_network
 from benchmarks.faults.run import FaultRun
 from benchmarks.soak import small
+from tests.harness import wait_for
 from tests.models import adding
+from trisafed.server.observing.status import read_status
 
 
 def test_no_receipted_update_is_lost_or_counted_twice(lab):
@@ -22,9 +24,17 @@ def test_no_receipted_update_is_lost_or_counted_twice(lab):
 
 
 def test_replay_under_the_defaults_gives_the_very_model_that_clients_hold(lab):
-    """The fault run does without the average, pacing and rounding, which would blur its tally."""
+    """The fault run does without the average, momentum and rounding, which would blur its tally."""
     server = lab.server(small, "--rounds", 30, "--min-clients", 6, "--keep-serving")
-    clients = [server.client(f"c{n}", small, adding(1 + n / 7)) for n in range(6)]
+    state = server.state
+
+    def tardy(task, model):
+        if task.round < 10:
+            wait_for(lambda: read_status(state)["round"] >= task.round)
+        adding(1)(task, model)
+
+    clients = [server.client(f"c{n}", small, adding(1 + n / 7)) for n in range(5)]
+    clients.append(server.client("tardy", small, tardy))
     finals = [client.result()["late"] for client in clients]
     server.kill()
     assert any(share["staleness"] for record in server.rounds() for share in record["shares"])
@@ -35,7 +45,6 @@ def test_replay_under_the_defaults_gives_the_very_model_that_clients_hold(lab):
 def closed(*tasks):
     return {
         "damping": 1,
-        "coverage": 1,
         "shares": [{"task": task, "weight": 1 / len(tasks)} for task in tasks],
     }
 

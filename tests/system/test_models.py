@@ -79,7 +79,7 @@ def test_every_kind_of_tensor_survives(lab, preset):
     assert exported["low"].item() == 4
     moved = (exported["temperature"] - 1).item()
     assert moved == pytest.approx(
-        {"fedavg": 0.75, "fedyogi": 0.03, "trisafed": 0.746}[preset], rel=0.02
+        {"fedavg": 0.75, "fedyogi": 0.03, "trisafed": 0.7045}[preset], rel=0.02
     )
     for name in ("half_", "brain", "double_", "wave", "transposed", "decoder.weight"):
         change = torch.real(exported[name] - start[name]).double()

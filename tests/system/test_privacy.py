@@ -77,7 +77,7 @@ def test_updates_are_clipped_summed_and_noised_and_tell_nothing_else(lab):
     assert large["shrink"]["deep"] < 0.00316228 and not within["shrink"]
     assert [(s["examples"], s["weight"]) for s in closed["shares"]] == [(1, 0.25)] * 2
     assert (closed["metrics"], closed["noise_key"], status["metrics"]) == ({}, "", {})
-    assert {(c["examples"], c["sre"]) for c in status["clients"]} == {(0, None), (1, None)}
+    assert {(c["examples"], c["sre"]) for c in status["clients"]} == {(None, None), (1, None)}
 
 
 def test_noise_is_new_in_each_run_and_round_but_the_same_in_a_replay(lab):

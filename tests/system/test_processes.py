@@ -97,7 +97,10 @@ def test_nobody_waits_for_a_slow_client_and_its_work_counts(lab):
 
 def test_the_server_hands_over_the_final_model_without_waiting_for_a_long_task(lab):
     server, release = lab.server(three, "--rounds", 3, "--min-clients", 2), lab.folder / "release"
-    slow = server.client("slow", three, held_until(release, by=100))
+    first, later = adding(1), held_until(release, by=100)
+    slow = server.client(
+        "slow", three, lambda task, m: (later if task.round > 1 else first)(task, m)
+    )
     final = server.client("fast", three, adding(1)).result()
     assert server.wait() == 0
     release.touch()

@@ -13,6 +13,7 @@ from tests.models import adding, layered, three
 from trisafed.client import Client
 from trisafed.common.configuration import flatten
 from trisafed.server.storage.database import FORMAT, Database
+from trisafed.server.storage.migration import upgraded_settings
 
 
 def wandering(task, model):
@@ -87,7 +88,9 @@ def test_a_snapshot_that_was_cut_short_is_passed_over(lab, finished):
     for path in torn:
         path.write_bytes(b"torn")
     server = finished.restart("--rounds", 2, "--set", "limits.connections=9")
-    assert server.client("a", three, adding(11)).result()["w"][0] == pytest.approx(12)
+    assert server.client("a", three, adding(11)).result()["w"][0] == pytest.approx(
+        2 + 16.5 * 10 / 11
+    )
     assert server.wait() == 0
     assert not any(path.exists() for path in torn)
 
@@ -150,11 +153,11 @@ def test_only_a_server_that_resumes_a_folder_migrates_it(lab):
     assert "other settings" in lab.server(build).error()
     assert read()[0] == 1
     with closing(Database(state)) as database:
-        stored = flatten(database.get("settings"))
+        stored = upgraded_settings(flatten(database.get("settings")))
     settings = {
         key: value if isinstance(value, str) else json.dumps(value)
         for key, value in stored.items()
         if not key.startswith("server.")
     }
     assert lab.server(build, settings=settings).address
-    assert read() == (2, *before)
+    assert read() == (FORMAT, *before)

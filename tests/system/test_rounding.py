@@ -10,7 +10,8 @@ from tests.models import adding, holding
 from trisafed.client import Client
 
 ROUNDED = ("--preset", "fedavg", "--set", "wire.upload=float", "--set", "wire.download=float")
-LOSSLESS = (*ROUNDED, "--set", "wire.upload=lossless", "--set", "wire.download=lossless")
+DEFAULT = ()
+LOSSLESS = ("--set", "wire.upload=lossless", "--set", "wire.download=lossless")
 
 
 def linear(inputs, outputs):
@@ -42,12 +43,13 @@ def federate(lab, build, flags, rounds, train):
     return model
 
 
+@pytest.mark.parametrize("odd_units", [(1e3, 1e6, 1e-3), (30, 1, 0.1)])
 @pytest.mark.parametrize("build", [small, large])
-def test_each_output_of_a_regression_is_learnt_whatever_its_unit(lab, build):
+def test_each_output_of_a_regression_is_learnt_whatever_its_unit(lab, build, odd_units):
     outputs, inputs = build().weight.shape
     random = torch.Generator().manual_seed(1)
     units = torch.ones(outputs)
-    units[:3] = torch.tensor([1e3, 1e6, 1e-3])
+    units[:3] = torch.tensor(odd_units)
     x = torch.randn(512, inputs, generator=random)
     truth = x @ torch.randn(inputs, outputs, generator=random) * units
     y = truth + 0.1 * units * torch.randn(truth.shape, generator=random)
@@ -60,7 +62,7 @@ def test_each_output_of_a_regression_is_learnt_whatever_its_unit(lab, build):
 
     rounded, lossless = (
         ((federate(lab, build, flags, 50, train)(x) - truth) / units).square().mean(0)
-        for flags in (ROUNDED, LOSSLESS)
+        for flags in (DEFAULT, LOSSLESS)
     )
     assert lossless.max() < 0.1**2
     assert (rounded < 1.02 * lossless).all()
@@ -83,7 +85,7 @@ def test_logistic_regression_learns_from_columns_in_any_unit(lab):
         model.bias.data -= 4 * model.bias.grad
 
     rounded, lossless = (
-        loss(federate(lab, classifier, flags, 40, train)).item() for flags in (ROUNDED, LOSSLESS)
+        loss(federate(lab, classifier, flags, 40, train)).item() for flags in (DEFAULT, LOSSLESS)
     )
     assert lossless < 0.4
     assert rounded == pytest.approx(lossless, rel=1e-3)

@@ -11,14 +11,18 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from tests.fixtures.make_run import SETTINGS, build, matrix, push_diagonal, training
+from tests.fixtures.make_run import SETTINGS, build, matrix, push_diagonal, training, vector
 from tests.harness import ROOT
 from tests.raw_client import RawClient
+from trisafed.client import Client
 from trisafed.common.errors import Unauthorized
 from trisafed.server.export import export
 from trisafed.server.network.access import Access
 from trisafed.server.observing.status import read_status
 from trisafed.server.steering import give_order
+from trisafed.server.storage.database import Database
+from trisafed.server.storage.folder import Folder
+from trisafed.server.storage.run import Run
 
 
 @pytest.fixture
@@ -60,35 +64,58 @@ def test_its_invites_stand(state):
             access.identify("secret-of-gone", "")
 
 
+# Whitening raises the weak direction by √((1 + 1/32²) / (1/4² + 1/32²)).
+WHITENED = np.array([4, (1025 / 65) ** 0.5])
+
+
 def diagonal(server):
     return server.exported()["w"].diagonal().numpy()
 
 
-def test_a_run_goes_on_with_the_defaults_that_it_began_with(lab):
+def test_a_run_goes_on_with_todays_defaults_but_no_other_change(lab):
     shutil.copytree(ROOT / "tests/fixtures/format-1-defaults", lab.folder / "state")
-    refused = lab.server(matrix, settings={"optimizer.name": "whitened"})
-    assert "optimizer.name was 'fedavg' and is now 'whitened'" in refused.error()
+    refused = lab.server(matrix, settings={"optimizer.name": "fedadam"})
+    assert "optimizer.name was 'fedavg' and is now 'fedadam'" in refused.error()
     server = lab.server(matrix)
-    assert server.address
+    server.wait_for_log("today's defaults: .*optimizer.name was 'fedavg' and is now 'whitened'")
     server = server.restart("--rounds", 2)  # by now it has today's format
     client = RawClient(server.address, "a", matrix())
     assert push_diagonal(client, client.task()) == 2
     assert client.receive().finish.round == 2
-    # Two plain steps, of which the average lags by 1/11 of the last.
-    assert diagonal(server) == pytest.approx(np.array([4, 1]) * (2 - 1 / 11))
+    # A plain step, then a whitened one with half as much again for momentum. The average lags by
+    # 1/11 of that.
+    assert diagonal(server) == pytest.approx([4, 1] + WHITENED * 1.5 * 10 / 11, rel=1e-5)
 
 
 def test_format_2_resumes_paused_with_its_open_round_and_kept_versions(lab):
     shutil.copytree(ROOT / "tests/fixtures/format-2", lab.folder / "state")
-    # Whitening raises the weak direction by √((1 + 1/32²) / (1/4² + 1/32²)).
-    step = np.array([4, (1025 / 65) ** 0.5])
-    server = lab.server(matrix)
+    server, step = lab.server(matrix), WHITENED
     client = RawClient(server.address, "a", matrix())
     assert [closed["restores"] for closed in server.rounds()] == [None, None, None, 2]
     assert diagonal(server) == pytest.approx(step * (2 - 1 / 11), rel=1e-5)
     assert give_order(server.state, "resume") == "The run is resumed after round 4."
     assert client.task().round == 6
-    # The third step goes the same way, so the average keeps only 1/64 of its lag.
-    assert diagonal(server) == pytest.approx(step * (3 - (1 + 1 / 11) / 64), rel=1e-5)
+    # The third step has a momentum of 2/3, and the average keeps 4/14 of its lag.
+    lag = (1 / 11 + 5 / 3) * 4 / 14
+    assert diagonal(server) == pytest.approx(step * (2 + 5 / 3 - lag), rel=1e-5)
     give_order(server.state, "rollback", 1)
     assert diagonal(server) == pytest.approx(step, rel=1e-5)
+
+
+def test_what_format_2_held_back_of_a_late_update_counts_once(lab):
+    state = shutil.copytree(ROOT / "tests/fixtures/format-2-late", lab.folder / "state")
+    # Round 3 gave a late 4 the weight √2 beside a fresh 0. Rounds 2 and 5 took half of a 2.
+    whole = 1 + 2 / 2 + 4 * 2**0.5 / (1 + 2**0.5) + 2 / 2
+    for _ in range(2):  # as it was stored, and as it is migrated
+        with closing(Database(state, read_only=True)) as database:
+            assert Run.load(Folder(state), database).model.weights[0] == pytest.approx(whole)
+            assert [closed["damping"] for closed in database.rounds()] == [1, 0.5, 1, 1, 0.5]
+        server = lab.server(vector, "--keep-serving")
+        assert server.address
+        server.kill()
+    server, model = lab.server(vector), vector()
+    for task in Client(model=model, **server.access("a")):
+        assert model.w[0].item() == pytest.approx(whole, rel=1e-4)
+        if task.round == 8:
+            break
+        task.submit(examples=1)

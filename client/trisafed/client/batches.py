@@ -27,7 +27,7 @@ class Cursor:
     """A place in a loader, which outlives the task."""
 
     position: int = 0  # batches into the pass
-    loader: Iterable[Any] | None = None
+    loader: Iterable[Any] = ()
     rest: Iterator[Any] | None = None
 
     def attach(self, loader: Iterable[Any]) -> None:
@@ -51,7 +51,7 @@ class Cursor:
         end, laps = (count, self.position), 0
         while (laps, self.position) < end:
             if self.rest is None:
-                self.rest = iter(self.loader or ())
+                self.rest = iter(self.loader)
             if (batch := next(self.rest, _END)) is _END:
                 self.rest, self.position, laps = None, 0, laps + 1
             else:

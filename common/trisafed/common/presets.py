@@ -14,7 +14,6 @@ _FEDAVG: dict[str, object] = {
     "weighting.guard": False,
     "optimizer.name": "fedavg",
     "averaging.decay": 0,
-    "averaging.catch_up": False,
     "wire.upload": "lossless",
     "wire.download": "lossless",
     "train.epochs": 3,

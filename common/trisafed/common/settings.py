@@ -46,6 +46,8 @@ def _whole_codec(name: str) -> str:
     return name
 
 
+_MOMENTUM = 0.8
+
 Address = Annotated[str, AfterValidator(check_address)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -174,8 +176,7 @@ class Optimizer(Section):
 
 
 class Averaging(Section):
-    decay: Decay = 0.8
-    catch_up: bool = True
+    decay: Decay = 0.95
 
 
 class Wire(Section):
@@ -242,7 +243,6 @@ _PRIVATE: dict[str, dict[str, object]] = {
         "guard": False,
     },
     "aggregation": {"name": "mean"},
-    "averaging": {"catch_up": False},
 }
 
 
@@ -269,6 +269,20 @@ class Settings(Section):
         """In place of a barrier, or of a buffer to fill."""
         schedule = self.schedule
         return not (schedule.synchronous or schedule.buffer) and self.aggregation.name == "mean"
+
+    @property
+    def server_optimizer(self) -> Optimizer:
+        """With its momentum settled.
+
+        Unasked, momentum would multiply a chosen learning rate or privacy's noise, and make a
+        buffer of late updates overshoot.
+        """
+        optimizer = self.optimizer
+        is_fresh = self.rounds_have_deadlines or self.schedule.synchronous
+        is_safe = is_fresh and not (optimizer.lr or self.privacy.epsilon)
+        if optimizer.name == "whitened" and optimizer.momentum is None and is_safe:
+            return optimizer.model_copy(update={"momentum": _MOMENTUM})
+        return optimizer
 
     @model_validator(mode="after")
     def _sparse_uploads_carry_changes(self) -> Self:

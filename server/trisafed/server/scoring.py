@@ -146,8 +146,9 @@ class Scoring:
         state = self._run.state
         rounds, tasks = state.version - self._surveyed[0], state.tasks_done - self._surveyed[1]
         every = self._settings.every
-        # A model can be at its best after a few passes, so the first surveys come sooner.
-        between = min(max(scorers, self._surveyed[1] / 2), _TASKS_BETWEEN_SURVEYS * scorers)
+        between: float = _TASKS_BETWEEN_SURVEYS * scorers
+        if self._settings.deliver == "best":  # which may come after only a few passes
+            between = min(between, max(2 * scorers, self._surveyed[1] / 2))
         due = rounds >= every if every else tasks >= between
         return bool(scorers and rounds and due)
 

@@ -185,6 +185,14 @@ class Part(google.protobuf.message.Message):
     shorter), and each piece is encoded by itself:
 
       "lossless"  The elements' bytes.
+      "float"     A float32 scale (finite, not negative), one byte m from 1 to 23, then exactly one
+                  zstd frame, which must declare its content size. For n elements the content is
+                  p = (m + 14) / 8 planes (rounded down) of n bytes, one after another. Element i
+                  has byte i of each plane, the first plane's the highest. From the top, its bits
+                  are a sign, an exponent e of 6 bits, m bits of a binary fraction f, and zeros.
+                  Its magnitude is scale * (1 + f) * 2^(e - 63), or scale * f * 2^-62 if e is 0,
+                  and is at most scale. A first byte of 0x7F or 0xFF stands for a NaN or infinity.
+                  The piece may have at most s + s / 128 + 128 bytes, where s = p * n.
       "int8"      One float32 scale for each block of 128 elements, then one signed byte q for each
                   element. The element is q * scale.
       "int4"      The scales likewise, then one byte for every two elements. In a piece of n
@@ -194,7 +202,7 @@ class Part(google.protobuf.message.Message):
                   are a position in the piece. With them cleared, the word is that element as a
                   float32. All other elements are 0.
 
-    Encoders should round at random, so that the error has mean zero. With "topk", a client should
+    Clients should round at random, so that the error has mean zero. With "topk", a client should
     add what it left out to its next update.
     """
 

@@ -13,17 +13,13 @@ from trisafed.server.learning.folding import Folding
 from trisafed.server.learning.stepping import ServerOptimizer, build_optimizer, framework_of
 from trisafed.server.rules.facts import RoundClosed, Update
 
-# Between these cosines, the average goes from its whole memory to next to none.
-_WANDERING, _STRAIGHT = 0.4, 0.7
-_LEAST_DECAY = 1 / 64  # the lag that is left shows which way the model was going
-
 
 class GlobalModel:
     def __init__(self, layout: Layout, weights: list[Array], settings: Settings) -> None:
         self.layout = layout
         self.weights = weights  # what clients train on
         self.holds_values = settings.weighting.sends_values
-        self._decay, self._catch_up = settings.averaging.decay, settings.averaging.catch_up
+        self._decay = settings.averaging.decay
         self.averages = {
             index: weights[index].copy()
             for index, group in enumerate(layout)
@@ -38,7 +34,7 @@ class GlobalModel:
     @cached_property
     def optimizer(self) -> ServerOptimizer:
         """Built on first use, so that exporting a finished run needs none of the user's code."""
-        optimizer = build_optimizer(self._settings.optimizer, self.layout, self.weights)
+        optimizer = build_optimizer(self._settings.server_optimizer, self.layout, self.weights)
         if self._stored_optimizer:
             optimizer.restore(self._stored_optimizer)
             self._stored_optimizer = None
@@ -67,11 +63,8 @@ class GlobalModel:
         gradients, changed = folding.run()
         for index in gradients.keys() & self._held.keys():
             gradients[index] += self._held.pop(index)
-        lateness = sum(s.weight * s.staleness / (1 + s.staleness) for s in closed.shares)
-        # Late updates agree with one another even while the model swings, so they prove nothing.
-        heading = self._heading(gradients) if self._catch_up and self._decay and not lateness else 0
         self.optimizer.step(gradients)
-        self._average(closed.round, heading)
+        self._average(closed.round)
         return changed
 
     def state(self) -> dict[str, Any]:
@@ -90,29 +83,10 @@ class GlobalModel:
         self._held = {int(i): np.asarray(array) for i, array in state["optimizer"]["held"].items()}
         return set(map(int, state["weights"]))
 
-    @np.errstate(all="ignore")
-    def _heading(self, gradients: Mapping[int, Array]) -> float:
-        """The cosine between the clients' change and the way from the average to the model."""
-        along = lead_squared = change_squared = 0.0
-        for index, gradient in gradients.items():
-            for piece in self.layout[index].pieces():
-                lead = self.weights[index][piece] - self.averages[index][piece]
-                change = gradient[piece]
-                # Unlike BLAS, einsum starts no threads.
-                along -= float(np.einsum("i,i", lead, change))
-                lead_squared += float(np.einsum("i,i", lead, lead))
-                change_squared += float(np.einsum("i,i", change, change))
-        lengths = math.sqrt(lead_squared * change_squared)
-        return along / lengths if 0 < lengths < math.inf else 0
-
     @np.errstate(invalid="ignore")
-    def _average(self, rounds: int, heading: float) -> None:
+    def _average(self, rounds: int) -> None:
         # The memory is short at first, while the model still improves with every round.
         decay = min(self._decay, (rounds - 1) / (rounds + 9))
-        # A model that keeps going one way has no noise to average out, and a memory only lags.
-        decay = float(
-            np.interp(heading, [_WANDERING, _STRAIGHT], [decay, min(decay, _LEAST_DECAY)])
-        )
         for index, average in self.averages.items():
             for piece in self.layout[index].pieces():
                 current = self.weights[index][piece]

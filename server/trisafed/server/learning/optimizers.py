@@ -15,8 +15,6 @@ from trisafed.common.layout import Array, Group
 from trisafed.common.settings import Optimizer
 from trisafed.server.learning.whitening import whiten
 
-_MOMENTUM = 0.8
-
 
 class Rule(Protocol):
     def prepare(self, group: Group, gradient: Array) -> None:
@@ -40,32 +38,24 @@ class FedAvg(Rule):
         return {"m": 0} if self.settings.momentum else {}
 
     def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
-        if moments:
-            moments["m"] *= self.settings.momentum
-            moments["m"] += g
-            g = moments["m"]
+        if momentum := self.settings.momentum:
+            g = self._with_momentum(g, moments["m"], momentum, t)
         lr = self.settings.lr or 1
         w -= g if lr == 1 else lr * g
 
+    def _with_momentum(self, g: Array, m: Array, momentum: float, t: int) -> Array:
+        m *= momentum
+        m += g
+        return m
 
-@dataclass(frozen=True)
-class Whitened(Rule):
-    """Nesterov's method on the whitened gradient. Its first step is a plain one."""
 
-    settings: Optimizer
-
-    @property
-    def moments(self) -> dict[str, float]:
-        return {} if self.settings.momentum == 0 else {"m": 0}
-
-    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
-        if moments:
-            m = moments["m"]  # what is carried over to the next step
-            m += g
-            m *= min(self.settings.momentum or _MOMENTUM, 1 - 1 / t)
-            g += m
-        lr = self.settings.lr or 1
-        w -= g if lr == 1 else lr * g
+class Whitened(FedAvg):
+    def _with_momentum(self, g: Array, m: Array, momentum: float, t: int) -> Array:
+        """Nesterov's, from 0 upwards, so that a first round that reaches the optimum stays there."""
+        m += g
+        m *= min(momentum, 1 - 1 / t)
+        g += m
+        return g
 
     def prepare(self, group: Group, gradient: Array) -> None:
         whiten(group, gradient, self.settings.max_gain)

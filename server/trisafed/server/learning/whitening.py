@@ -20,29 +20,20 @@ _blas = cache(ThreadpoolController)
 
 
 def whiten(group: Group, change: Array, max_gain: float) -> None:
-    """In place, for each tensor of two or more dimensions."""
+    """In place, for each tensor of two or more dimensions but the head.
+
+    There, an output that changes little may be in small units, and not weak.
+    """
     blocks: list[Array] = []
-    outputs: list[tuple[Array, Array]] = []
     for slot in group.slots:
         spec = slot.tensor
-        if len(spec.shape) > 1 and spec.values:
+        if len(spec.shape) > 1 and spec.values and not slot.is_head:
             matrix = change[slot.offset : slot.offset + spec.values].reshape(spec.shape[0], -1)
-            if slot.is_head:
-                outputs.append((matrix, _to_common_units(matrix)))
             wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
             blocks += np.array_split(wide, -(-len(wide) // _ROWS)) if len(wide) > 1 else ()
     # BLAS's own threads go on spinning, and their number would change the last bit.
     with _blas().limit(limits=1, user_api="blas"):
         spread(lambda block: _whiten_block(block, max_gain), blocks, group)
-    for matrix, units in outputs:
-        matrix *= units
-
-
-def _to_common_units(head: Array) -> Array:
-    """An output that changes little may be in small units, and not weak. Returns the units."""
-    units: Array = np.sqrt(np.einsum("ij,ij->i", head, head, dtype=np.float64))[:, None]
-    np.divide(head, units, out=head, where=units > 0, casting="same_kind")
-    return units
 
 
 def _whiten_block(block: Array, max_gain: float) -> None:

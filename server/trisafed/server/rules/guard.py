@@ -18,6 +18,7 @@ _TOLERANCE = 4  # times the others' norm
 _CREDIT = 0.2  # for a client's first outlier; its n-th gets an n-th of this
 _CREDIBLE = 0.5  # a larger update gets no credit
 _SLIGHT = 0.01  # growth from a norm below this says nothing
+_PAROLE = 0.4  # of that, for a client whose last update was limited
 _MOST_WIDENING = 1000
 _ABSURD = 100  # times the allowed norm; an update beyond it is not counted
 _NORM_WITHOUT_PEERS = 1e6  # allowed while there is nobody to compare with
@@ -71,21 +72,22 @@ class Guard:
         update = self._update
         examples = believed(update.examples, (peer.examples for peer in self._peers))
         distrusted = self._is_distrusted()
-        widening = 1 if distrusted else self._widening(examples)
+        widening = self._widening(examples)
         shrink: dict[Section, float] = {}
         excess = 0.0
         for section, norm in update.norms.items():
             first = _typical(peer.first_norms.get(section, 0) for peer in self._peers)
             latest = _typical(peer.norms.get(section, 0) for peer in self._peers)
-            # The others' corrections of a distrusted client must not raise its allowance.
-            usual = first if distrusted else max(first, latest)
+            # All updates may grow together. But the others' corrections of a client that was
+            # limited must not be what sets it free.
+            usual = max(first, latest * (_PAROLE if self._own.limited else 1))
             allowed = _TOLERANCE * widening * usual or _NORM_WITHOUT_PEERS
-            if norm <= allowed:
+            if norm <= allowed and (section == "statistics" or not distrusted):
                 continue
             if section == "statistics":  # these follow the scale of a site's data
                 shrink[section] = allowed / norm
                 continue
-            limit = max(min(allowed, latest or allowed), self._credit(norm))
+            limit = max(min(first or allowed, latest or allowed), self._credit(norm))
             excess = max(excess, norm / max(allowed, _CREDIBLE * self._model_norm))
             if norm > limit:
                 shrink[section] = limit / norm

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from statistics import median_high
 
-from trisafed.common.settings import Settings
+from trisafed.common.settings import Selection, Settings
 from trisafed.server.rules.facts import Task
 from trisafed.server.rules.guard import GUARDED_FLEET
 from trisafed.server.rules.limits import Limits
@@ -56,6 +56,8 @@ class ByDeadline(ByCount):
     def __init__(self, settings: Settings, state: State, roster: Roster, limits: Limits) -> None:
         super().__init__(settings, state, None)
         self._roster, self._limits = roster, limits
+        # Another selector may leave clients out on purpose.
+        self._gives_all_a_turn = settings.selection.name == Selection().name
 
     def deadline(self) -> float:
         if not self._state.buffer:
@@ -75,7 +77,10 @@ class ByDeadline(ByCount):
         return 0 if self.unheard() & self._roster.free else contributors
 
     def unheard(self) -> set[str]:
-        return self._roster.unheard if self._limits.is_half_counted() else set()
+        if not self._limits.is_half_counted():
+            return set()
+        unheard = self._roster.unheard
+        return unheard if self._gives_all_a_turn else unheard & self._roster.training.keys()
 
     def coverage(self) -> float:
         arrived = sum(self._examples(task.client, 1) for task, _ in self._state.buffer)
@@ -85,7 +90,9 @@ class ByDeadline(ByCount):
         state = self._state
         if state.updates < GUARDED_FLEET <= len(self._roster.able):
             return 1  # a faulty client is often the first to answer, with nobody to compare it with
-        return _SETTLING_SHARE if self._limits.is_settling() else _EARLY_SHARE
+        # It takes the others together to outvote one that the guard has limited.
+        is_contested = any(state.members[task.client].limited for task, _ in state.buffer)
+        return _SETTLING_SHARE if is_contested or self._limits.is_settling() else _EARLY_SHARE
 
     def _ends(self) -> Iterator[tuple[float, float]]:
         """For each task, when its update came or is given up on, and the examples behind it."""

@@ -21,7 +21,6 @@ from trisafed.server.rules.facts import (
 _TASK_IDS_SKIPPED = 1_000_000
 _MEMORY = 0.9
 _LARGEST_LEAP = 10  # so that one faulty update is soon forgotten
-_FIRST_UPDATES = 3  # that show how large a client's updates are
 
 
 @dataclass
@@ -41,7 +40,9 @@ class Member:
     work: Work = field(default_factory=Work)
     took: float = 0  # seconds from grant to arrival
     norms: dict[Section, float] = field(default_factory=dict)
-    first_norms: dict[Section, float] = field(default_factory=dict)  # the largest of its first few
+    first_norms: dict[Section, float] = field(
+        default_factory=dict
+    )  # before a fault could sway them
     overheads: tuple[float, ...] = ()  # of its last few tasks: the seconds not spent on steps
     refused: bool = False  # whether its last upload was
     limited: str = ""  # why the guard limited its last update
@@ -168,9 +169,8 @@ class State:
         member.last_task, member.last_round = task.id, self.version + 1
         member.last_version, member.examples = update.version, update.examples
         member.norms = member.norms | update.norms
-        for section, norm in update.norms.items():
-            if member.updates <= _FIRST_UPDATES or section not in member.first_norms:
-                member.first_norms[section] = max(member.first_norms.get(section, 0), norm)
+        moved = {section: norm for section, norm in update.norms.items() if norm}
+        member.first_norms = moved | member.first_norms
         for index, move in update.moves.items():
             usual = self.moves.get(index) or move
             self.moves[index] = usual + (1 - _MEMORY) * (min(move, _LARGEST_LEAP * usual) - usual)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-_RETIRED_SETTINGS = ("weighting.balance", "optimizer.pace_stale")
+_RETIRED_SETTINGS = ("weighting.balance", "optimizer.pace_stale", "averaging.catch_up")
 
 # Format 1 did not store its defaults. These differ from today's.
 FORMAT_1_DEFAULTS = {
@@ -14,6 +14,7 @@ FORMAT_1_DEFAULTS = {
     "weighting.information": "entropy",
     "optimizer.name": "fedavg",
     "optimizer.momentum": 0,
+    "averaging.decay": 0.8,
     "wire.upload": "int4",
     "wire.download": "int8",
 }
