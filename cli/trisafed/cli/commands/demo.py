@@ -43,9 +43,10 @@ def demo(
 ) -> None:
     """Train a real federation on this machine. The server and each client are processes."""
     flags = {"stop.rounds": rounds, "stop.seconds": seconds}
-    defaults = {"schedule.min_clients": clients}
+    defaults: dict[str, object] = {"schedule.min_clients": clients}
     if not settings_from(preset, config, assignments, flags).privacy.epsilon:
         defaults["schedule.concurrency"] = max(2, clients * 3 // 4)  # so that it has to select
+        defaults["weighting.information"] = "entropy"
     settings = settings_from(preset, config, assignments, flags, defaults)
     process.exit_cleanly_on_sigterm()
     from trisafed.cli.demo.run import run_demo

@@ -70,11 +70,13 @@ def run_device(
         count = max(1, int(share * len(own)))
         return Examples(own.inputs[:count], own.targets[:count])
 
+    def keep_pace(*_: object) -> None:
+        ready_at = began + device.slowdown * (time.thread_time() - computed)
+        time.sleep(max(0, ready_at - time.monotonic()))
+
+    model.register_forward_pre_hook(keep_pace)  # at each step, so that the deadline sees it
     client = Client(invite, model, labels=lambda: gathered().targets, state=state)
     for task in client:
         examples, began, computed = gathered(), time.monotonic(), time.thread_time()
         metrics = train(model, examples, task, cancelled=lambda: client.finished)
-        ready_at = began + device.slowdown * (time.thread_time() - computed)
-        while (wait := ready_at - time.monotonic()) > 0 and not client.finished:
-            time.sleep(min(wait, 0.2))
-        task.submit(len(examples), metrics)
+        task.submit(len(examples) if metrics else 0, metrics)

@@ -18,6 +18,8 @@ from trisafed.server.rules.weighting import (
     step_factors,
 )
 
+_LONGEST_ABSENCE = 10  # rounds that count, in a small fleet
+
 
 def close_round(
     state: State,
@@ -44,6 +46,7 @@ def close_round(
             usual_entropy if update.entropy is None else update.entropy,
             update.labels or usual_labels,
             update.metrics,
+            min(state.members[update.client].absence, max(_LONGEST_ABSENCE, len(state.members))),
         )
         weight = float(weigh(contribution, settings))
         if not 0 <= weight < math.inf:

@@ -37,6 +37,7 @@ class Member:
     last_round: int = 0
     last_version: int = -1
     examples: int = 0
+    absence: int = 1  # rounds since the one before
     work: Work = field(default_factory=Work)
     took: float = 0  # seconds from grant to arrival
     norms: dict[Section, float] = field(default_factory=dict)
@@ -160,6 +161,7 @@ class State:
         self.updates += 1
         member = self.members[update.client]
         member.updates += 1
+        member.absence = self.version + 1 - member.last_round or member.absence
         self.examples += update.examples - member.examples
         self.trained += update.examples * update.work.passes
         self.tasks_done += min(1, update.work.passes)

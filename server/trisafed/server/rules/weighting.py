@@ -18,6 +18,7 @@ class Contribution:
     entropy: float
     labels: float
     metrics: Mapping[str, float]
+    absence: int = 1  # rounds since this client's last update
 
 
 Weigher: TypeAlias = Callable[[Contribution, Weighting], float]
