@@ -43,6 +43,11 @@ def report(name, scenario, results, folder):
     plot(results, scenario.target, against, folder / f"{name}.png")
 
 
+def print_merits(search, results):
+    for label, (result,) in results.items():
+        print(f"{label}: {rivals.merit(result, search.scenario):.3f}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -60,15 +65,20 @@ def main():
     def wanted(named):
         return {n: e for n, e in named if any(fnmatchcase(n, p) for p in options.patterns)}
 
-    makers = ("paper", "central", "basic", "ablations", "attacks", "privacy")
+    makers = ("paper", "central", "basic", "against_rivals", "ablations", "attacks", "privacy")
     chosen = wanted(chain.from_iterable(getattr(experiments, name)(data) for name in makers))
-    untuned = {name: (name, {}) for name in rivals.NAMES}
-    if wanted([("search", None), *experiments.against_rivals(data, untuned)]):
-        tried = run({"search": experiments.search(data)}, options)["search"]
-        for label, (result,) in tried.items():
-            print(f"{label}: {rivals.merit(result):.3f}")
-        chosen |= wanted(experiments.against_rivals(data, rivals.winners(tried)))
+    if "search-whole-passes" not in options.patterns:
+        chosen.pop("search-whole-passes", None)
+    for name, fleet in wanted((f"race-{fleet}", fleet) for fleet in experiments.RACES).items():
+        search = experiments.search(
+            data, fleet, experiments.RACES[fleet][0] * 2 / 3, rivals.EQUAL_TIME
+        )
+        tried = run({"search": search}, options)["search"]
+        print_merits(search, tried)
+        chosen[name] = experiments.race(data, fleet, rivals.winners(search, tried))
     for name, results in run(chosen, options).items():
+        if name.startswith("search"):
+            print_merits(chosen[name], results)
         report(name, chosen[name].scenario, results, options.out)
 
 

@@ -16,9 +16,12 @@ class Experiment:
     seeds: tuple = (0, 1, 2)
 
     def trials(self):
+        last = {"evaluation.deliver": "last"}  # scores on test data must not pick the model
         return {
             name: [
-                Trial(self.scenario, self.scenario.settings_for(preset, overrides=values), seed)
+                Trial(
+                    self.scenario, self.scenario.settings_for(preset, overrides=last | values), seed
+                )
                 for seed in self.seeds
             ]
             for name, (preset, values) in self.contenders.items()
@@ -33,72 +36,48 @@ def _scenario(name, data, **changes):
     return load_scenario(name).changed(data=data, **changes)
 
 
-def search(data):
+# For each fleet: the seconds of a race to 80%, and those between scores.
+RACES = {"default": (40, 1), "hospitals": (30, 1), "phones": (140, 4)}
+
+
+def search(data, fleet, seconds, contenders):
     scenario = _scenario(
-        "default",
+        fleet,
         data["fashion-mnist"],
         score_on="validation",
-        seconds=rivals.SEARCH_SECONDS,
-        score_every=10,
+        seconds=seconds,
+        score_every=seconds / 8,
     )
-    return Experiment(scenario, rivals.candidates(), (rivals.SEARCH_SEED,))
+    return Experiment(scenario, rivals.candidates(contenders), (rivals.SEARCH_SEED,))
 
 
-def against_rivals(data, tuned):
-    fashion, field = data["fashion-mnist"], {"trisafed": DEFAULT} | tuned
-    plain = ("fedavg", tuned["fedavg"][1] | {"averaging.decay": 0})
-    yield (
-        "default",
-        Experiment(
-            _scenario("default", fashion, seconds=300),
-            field
-            | _default_with({"trisafed, unchanged loop": {"train.label_prior": False}})
-            | {"plain fedavg": plain},
-        ),
-    )
-    yield "hospitals", Experiment(_scenario("hospitals", fashion), field)
-    yield "phones", Experiment(_scenario("phones", fashion), field)
-    yield "mnist", Experiment(_scenario("default", data["mnist"], seconds=150, target=0.95), field)
-    for devices in (2, 8):
-        even = Scenario(
-            data=fashion,
-            devices=devices,
-            seconds=40,
-            target=0.8,
-            score_every=2,
-            partition={"examples": 1000},
-        )
-        yield f"iid-{devices}", Experiment(even, {"trisafed": DEFAULT, "fedavg": tuned["fedavg"]})
+def race(data, fleet, tuned):
+    seconds, score_every = RACES[fleet]
+    scenario = _scenario(fleet, data["fashion-mnist"], seconds=seconds, score_every=score_every)
+    return Experiment(scenario, {"default": DEFAULT} | tuned)
+
+
+def against_rivals(data):
+    fashion = data["fashion-mnist"]
+    plain = {"schedule.equal_time": False, "train.label_prior": False}
+    field = _default_with({"default": {}, "default, plain loop": plain})
+    long = _scenario("default", fashion, seconds=300)
+    yield "default", Experiment(long, field | rivals.tuned_for_whole_passes())
+    yield "search-whole-passes", search(data, "default", 200, rivals.WHOLE_PASSES)
 
 
 def ablations(data):
+    """The parts that need a larger model or fleet than the suite's problems have."""
     fashion = data["fashion-mnist"]
-    unbalanced = {"no balance": {"weighting.balance": False}}
     changes = {
-        "trisafed": {},
-        "plain server step": {"optimizer.name": "fedavg"},
-        "no pacing": {"optimizer.pace_stale": False},
-        "no averaged model": {"averaging.decay": 0},
+        "default": {},
         "no label prior": {"train.label_prior": False},
-        **unbalanced,
-        "no TWF or IWE": {"weighting.freshness": "none", "weighting.information": "none"},
-        "random selection": {"selection.name": "random"},
         "no MLU": {"layers.phase": 1},
-        "MLU by rounds": {"layers.choose": "rounds"},
-        "int4 downloads": {"wire.download": "int4"},
-        "24 slots": {"schedule.concurrency": 24},
-        "24 slots, buffer 8": {"schedule.concurrency": 24, "schedule.buffer": 8},
+        "IWE": {"weighting.information": "entropy"},
     }
-    yield "ablation", Experiment(_scenario("default", fashion, seconds=120), _default_with(changes))
-    mlp = _scenario("default", fashion, model="benchmarks.study.models:deep_mlp", seconds=120)
-    choices = {name: changes[name] for name in ("trisafed", "MLU by rounds", "no MLU")}
-    yield "layers", Experiment(mlp, _default_with(choices))
-    ten = _scenario("slow-classes", fashion, devices=10, seconds=200)
-    yield "slow-classes", Experiment(ten, _default_with({"trisafed": {}} | unbalanced))
-    selectors = {
-        name: {"selection.name": name} for name in ("novelty", "sre_waiting", "top_k", "random")
-    }
-    yield "drift", Experiment(_scenario("drift", fashion), _default_with(selectors))
+    yield "ablation", Experiment(_scenario("default", fashion, seconds=60), _default_with(changes))
+    selectors = {name: {"selection.name": name} for name in ("novelty", "random")}
+    yield "drift", Experiment(_scenario("drift", fashion, seconds=100), _default_with(selectors))
 
 
 def central(data):

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.suite.loops import BuiltIn, OwnLoop
 from benchmarks.suite.metrics import Metric
-from trisafed.common.data.examples import Examples
+from trisafed.common.data.examples import Examples, select
 from trisafed.simulator import Scenario
 from trisafed.simulator.repeatable import generators_kept, one_thread, seed_all
 
@@ -41,19 +41,32 @@ class Benchmark:
     model: Callable[[], torch.nn.Module]
     training: OwnLoop | BuiltIn
     is_costly: bool = False  # runs take tens of CPU-seconds, so they are made only on request
+    validation: int = 0  # test examples that are set aside, as the sites' held-out data
+
+    def held_out(self):
+        return self._split_test()[0]
+
+    def test(self):
+        return self._split_test()[1]
+
+    def _split_test(self):
+        test = self.data().test
+        order = torch.randperm(len(test), generator=torch.Generator().manual_seed(DATA_SEED))
+        parts = order[: self.validation], order[self.validation :]
+        return [select(test, part.sort().values) for part in parts]
 
 
 def joined(pairs):
     return Examples(*map(torch.cat, zip(*pairs, strict=True)))
 
 
-def fleet(sites, *, fastest, spread, seconds, at_once=None):
+def fleet(sites, *, fastest, spread, seconds, at_once=None, scores=3):
     """`fastest` is in examples a second. A run's CPU time is in proportion to it and `seconds`."""
     return Scenario(
         devices=sites,
         seconds=seconds,
-        score_every=seconds / 3,
-        score_examples=200,  # the final score alone is reported, and it takes all of them
+        score_every=seconds / scores,
+        score_examples=600,
         speed={"examples_per_second": fastest, "spread": spread},
         settings={"schedule": {"concurrency": at_once}} if at_once else {},
     )

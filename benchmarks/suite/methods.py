@@ -6,6 +6,7 @@ import numpy as np
 
 from trisafed.common.configuration import parse_assignments, require_preset
 from trisafed.common.errors import TrisaFedError
+from trisafed.common.supervised import score
 from trisafed.simulator import Problem
 from trisafed.simulator.repeatable import generators_kept, seed_all
 
@@ -26,10 +27,11 @@ class Method:
         return _pooled(benchmark.scenario) if self.is_pooled else benchmark.scenario
 
     def settings(self, benchmark):
-        score = {"evaluation.metric": benchmark.metric.name}
-        score["evaluation.goal"] = benchmark.metric.goal
-        score["evaluation.deliver"] = "last"  # the scores are on test data, and must pick nothing
-        overrides = benchmark.training.settings | score | self.overrides
+        if benchmark.validation:
+            scoring = {}  # as under `trisafed client`
+        else:  # the scores are on test data, and must pick nothing
+            scoring = {"evaluation.metric": benchmark.metric.name, "evaluation.deliver": "last"}
+        overrides = benchmark.training.settings | scoring | self.overrides
         return self.scenario(benchmark).settings_for(self.preset, overrides=overrides)
 
     def problem(self, benchmark, seed):
@@ -40,9 +42,9 @@ class Method:
         return Problem(
             model,
             data.train,
-            data.test,
+            benchmark.held_out() if benchmark.validation else data.test,
             training.plain if self._loops_plainly(benchmark) else training.cut,
-            benchmark.metric.evaluate,
+            score if benchmark.validation else benchmark.metric.evaluate,
             sites=[np.concatenate(data.sites)] if self.is_pooled else data.sites,
         )
 
@@ -57,7 +59,9 @@ def _pooled(scenario):
     mean = np.mean(speed.examples_per_second / speed.spread ** np.linspace(0, 1, count))
     at_once = scenario.settings.get("schedule", {}).get("concurrency", count)
     total = {"examples_per_second": float(at_once * mean)}
-    return scenario.changed(devices=1, speed=total, links=FREE_LINKS, settings={})
+    return scenario.overlaid(
+        {"devices": 1, "speed": total, "links": FREE_LINKS, "settings": {}, "attack": None}
+    )
 
 
 METHODS = {

@@ -1,15 +1,21 @@
 """Making runs, and keeping their scores on disk so that none is made twice."""
 
 import json
+import math
+import tempfile
 import time
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from urllib.parse import quote
+
+from safetensors.torch import load_file
 
 from benchmarks.suite.methods import Method, parse_method
 from benchmarks.suite.problems import PROBLEMS
 from trisafed.common.files import write_private
 from trisafed.simulator import Machines, simulate
+from trisafed.simulator.repeatable import one_thread
 from trisafed.simulator.workers import workers
 
 
@@ -24,11 +30,16 @@ class Trial:
         benchmark = PROBLEMS[self.problem]
         problem = self.method.problem(benchmark, self.seed)
         start = time.process_time()
-        result = _simulate_whole_rounds(
-            self.method.scenario(benchmark), self.method.settings(benchmark), self.seed, problem
-        )
+        scenario, settings = self.method.scenario(benchmark), self.method.settings(benchmark)
+        with tempfile.TemporaryDirectory() as folder, one_thread():
+            path = Path(folder, "model.safetensors")
+            result = _simulate_whole_rounds(scenario, settings, self.seed, problem, path)
+            problem.module.load_state_dict(load_file(path))
+            (score,) = benchmark.metric.evaluate(problem.module.eval(), benchmark.test())[
+                1
+            ].values()
         return asdict(self) | {
-            "score": result.final.metrics.get(benchmark.metric.name),
+            "score": score if math.isfinite(score) else None,
             "rounds": result.final.round,
             "updates": sum(result.updates),
             "bytes": result.final.traffic,
@@ -47,13 +58,15 @@ class Trial:
         return record if record["method"] == asdict(self.method) else None
 
 
-def _simulate_whole_rounds(scenario, settings, seed, problem):
+def _simulate_whole_rounds(scenario, settings, seed, problem, save):
     """The end of a run closes its last round with the quickest sites alone.
 
     That can halve a synchronous method's accuracy, which its users avoid by counting rounds. So
     such a run is made again, up to its last whole round.
     """
-    play = partial(simulate, scenario, seed=seed, problem=problem, machines=Machines(workers=1))
+    play = partial(
+        simulate, scenario, seed=seed, problem=problem, save=save, machines=Machines(workers=1)
+    )
     result = play(settings)
     at_once = min(settings.schedule.concurrency or scenario.devices, scenario.devices)
     whole, left_over = divmod(sum(result.updates), at_once)

@@ -93,6 +93,11 @@ def one_site():
     return _with_test(_deal([3200], torch.ones(1, CLASSES)))
 
 
+@made_once
+def even_sites():
+    return _with_test(_deal([320] * 5, _tilted(5)))
+
+
 def _by_another_camera(images, labels):
     return 0.6 * images.roll(1, 3) + 0.4, labels
 
@@ -171,8 +176,21 @@ PROBLEMS = [
         "An MLP with SGD and momentum, at a single site",
         HELD_OUT,
         ACCURACY,
-        fleet(1, fastest=1000, spread=1, seconds=70),
+        fleet(1, fastest=1000, spread=1, seconds=70, scores=10),
         one_site,
+        perceptron,
+        OwnLoop(MOMENTUM, lr=0.01, batch_size=32),
+        validation=320,
+    ),
+    Benchmark(
+        "faulty-site",
+        "An MLP with SGD and momentum at five sites, of which one makes its changes 100 times too large",
+        HELD_OUT,
+        ACCURACY,
+        fleet(5, fastest=600, spread=3, seconds=20).changed(
+            attack={"kind": "scale", "factor": 100}
+        ),
+        even_sites,
         perceptron,
         OwnLoop(MOMENTUM, lr=0.01, batch_size=32),
     ),

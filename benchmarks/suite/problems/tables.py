@@ -104,11 +104,12 @@ def _rare(name, half, passes, is_costly=False):
         f"An MLP on 3% positives at sites of 4,000, 1,200 and 300 rows, for {passes} passes",
         half,
         AUC,
-        fleet(3, fastest=2000, spread=1, seconds=2.1 * passes),
+        fleet(3, fastest=2000, spread=1, seconds=2.1 * passes, scores=passes / 2),
         rare_class,
         partial(mlp, 10, 128, 64, 2),
         BuiltIn(),
         is_costly,
+        validation=550,
     )
 
 

@@ -113,8 +113,10 @@ class Scoreboard:
             return True
         if score.examples > _MORE_DATA * self.best.examples > 0:
             return True  # more clients have joined, and the old best was judged without them
-        metric = self._telling_metric(score, self.best)
-        return self._sign(metric) * (score.metrics[metric] - self.best.metrics[metric]) > 0
+        gain = self._sign(metric) * (score.metrics[metric] - self.best.metrics[metric])
+        if self._loss_breaks_ties(score, self.best) and abs(gain) <= _standard_error(self.best):
+            return score.metrics["loss"] < self.best.metrics["loss"]
+        return gain > 0
 
     def record(self, score: Score) -> None:
         if self.is_best(score):
@@ -136,19 +138,21 @@ class Scoreboard:
         is_known = metric in ("accuracy", "loss") or self._evaluation.goal
         if not (is_comparable and is_known and metric in score.metrics):
             return False
-        metric = self._telling_metric(score, best)
-        was, now = best.metrics[metric], score.metrics[metric]
         margin = 2 * _standard_error(best) if metric == "accuracy" else 0
+        return self._falls(metric, best, score, margin) or (
+            self._loss_breaks_ties(score, best) and self._falls("loss", best, score)
+        )
+
+    def _falls(self, metric: str, best: Score, score: Score, margin: float = 0) -> bool:
+        was, now = best.metrics[metric], score.metrics[metric]
         return self._sign(metric) * (was - now) > (margin or _CLEARLY * abs(was))
 
-    def _telling_metric(self, score: Score, other: Score) -> str:
-        """Accuracies that differ by chance alone, as with a rare class, leave it to the loss."""
-        metric = self.metric(score)
-        is_chosen = self._evaluation.metric or self._stop.target is not None
-        if is_chosen or metric != "accuracy" or "loss" not in score.metrics.keys() & other.metrics:
-            return metric
-        gap = abs(score.metrics[metric] - other.metrics[metric])
-        return "loss" if gap <= _standard_error(other) else metric
+    def _loss_breaks_ties(self, score: Score, other: Score) -> bool:
+        """Accuracies may differ by chance alone, as they do with a rare class."""
+        is_chosen = (
+            self._evaluation.metric or self._evaluation.goal or self._stop.target is not None
+        )
+        return not is_chosen and {"accuracy", "loss"} <= score.metrics.keys() & other.metrics
 
     def reason_to_stop(self) -> str | None:
         if self.best is None or (metric := self.metric(self.best)) not in self.best.metrics:
