@@ -17,7 +17,7 @@ def timed(step, overhead):
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1, 3600])
-@pytest.mark.parametrize(("version", "ratio"), [(0, 3), (20, 5), (500, 8)])
+@pytest.mark.parametrize(("version", "ratio"), [(0, 3), (20, 5), (500, 7)])
 def test_a_task_lasts_several_times_its_waste_at_any_scale(unit, version, ratio):
     fleet = [timed(unit * step, unit * far) for step, far in ((2, 1), (2, 2), (1000, 3))]
     length = task_length(fleet, State(version=version, turnaround=unit))

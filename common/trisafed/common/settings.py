@@ -46,7 +46,7 @@ def _whole_codec(name: str) -> str:
     return name
 
 
-_MOMENTUM = 0.8
+_MOMENTUM = 0.75
 
 Address = Annotated[str, AfterValidator(check_address)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]

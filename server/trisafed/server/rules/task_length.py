@@ -7,7 +7,7 @@ from trisafed.server.rules.state import Member, State
 
 _FIRST_LENGTH = 0.5  # seconds, until something has been measured
 # A task lasts so many times its waste. A young model gains most from frequent rounds.
-_FIRST_RATIO, _LAST_RATIO, _ROUNDS_FOR_ONE_MORE = 3, 8, 10
+_FIRST_RATIO, _LAST_RATIO, _ROUNDS_FOR_ONE_MORE = 3, 7, 10
 _SLOWEST_STEP = 4  # times the median. A slower client is late, rather than everyone's task longer.
 _LEAST_TRAINING = 0.25  # of the length, for a client on a slow link
 
