@@ -34,6 +34,7 @@ METHODS = {
 
 
 def build():
+    torch.optim.SGD([torch.zeros(1)])  # the first one takes a second of imports
     return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 64), nn.ReLU(), nn.Linear(64, 10))
 
 

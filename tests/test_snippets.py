@@ -128,7 +128,7 @@ def stored_settings(state):
 @runs("README.md", commands="--model net:build", code="for task in client")
 def test_the_readmes_script_joins_its_server(lab, reader, commands, code):
     serve, invite = commands.lines
-    server = reader.start(serve, "--rounds 10")
+    server = reader.start(serve, "--epochs 10")
     reader.run(invite)
     assert start_script(lab, code.text).result() > 0.9
     assert server.wait() == 0
@@ -139,7 +139,7 @@ def test_the_readmes_script_joins_its_server(lab, reader, commands, code):
 def test_the_readmes_way_with_tables(lab, reader, commands, session):
     serve, client, predict = commands.lines
     rows = write_patients(lab.folder)
-    server = reader.start(serve, "--rounds 15")
+    server = reader.start(serve, "--epochs 15")
     for site in ("clinic-a", "clinic-b"):
         reader.run(f"trisafed invite {site}")
         reader.start(client.replace("clinic-a", site))

@@ -46,21 +46,29 @@ class OwnLoop:
     def settings(self):
         return {"train.lr": self.lr, "train.batch_size": self.batch_size}
 
-    def cut(self, model, examples, task):
-        return self._fit(model, task.batches(Shuffled(examples, self.batch_size)))
+    def loop(self, is_cut):
+        """For one run on one worker. Each site keeps its optimizer, as a real one does."""
+        optimizers = {}
 
-    def plain(self, model, examples, task):
-        return self._fit(model, Shuffled(examples, self.batch_size))
+        def train(model, examples, task):
+            site = examples.inputs[:8].numpy().tobytes()
+            if site not in optimizers:
+                optimizers[site] = self._optimizer(model)
+            loader = Shuffled(examples, self.batch_size)
+            return self._fit(model, task.batches(loader) if is_cut else loader, optimizers[site])
+
+        return train
 
     def pretrain(self, model, examples, passes):
         loader = Shuffled(examples, self.batch_size)
-        self._fit(model, (batch for _ in range(passes) for batch in loader))
+        self._fit(model, (batch for _ in range(passes) for batch in loader), self._optimizer(model))
         model.zero_grad()
         return model
 
-    def _fit(self, model, batches):
-        # A simulated device keeps nothing between tasks, so each has a new optimizer.
-        optimizer = self.optimizer([p for p in model.parameters() if p.requires_grad], lr=self.lr)
+    def _optimizer(self, model):
+        return self.optimizer([p for p in model.parameters() if p.requires_grad], lr=self.lr)
+
+    def _fit(self, model, batches, optimizer):
         total, seen = 0.0, 0
         for inputs, targets in batches:
             model.zero_grad()
@@ -78,8 +86,6 @@ class BuiltIn:
     lr: float | None = None
     batch_size: int = 32
 
-    cut = staticmethod(trainer.train)
-
     @property
     def is_stock(self):
         return self.lr is None
@@ -88,5 +94,8 @@ class BuiltIn:
     def settings(self):
         return {} if self.is_stock else {"train.lr": self.lr, "train.batch_size": self.batch_size}
 
-    def plain(self, model, examples, task):
-        return OwnLoop(SGD, task.lr, task.batch_size).plain(model, examples, task)
+    def loop(self, is_cut):
+        def plain(model, examples, task):
+            return OwnLoop(SGD, task.lr, task.batch_size).loop(is_cut=False)(model, examples, task)
+
+        return trainer.train if is_cut else plain

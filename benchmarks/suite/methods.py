@@ -43,7 +43,7 @@ class Method:
             model,
             data.train,
             benchmark.held_out() if benchmark.validation else data.test,
-            training.plain if self._loops_plainly(benchmark) else training.cut,
+            training.loop(is_cut=not self._loops_plainly(benchmark)),
             score if benchmark.validation else benchmark.metric.evaluate,
             sites=[np.concatenate(data.sites)] if self.is_pooled else data.sites,
         )

@@ -28,16 +28,15 @@ class Trial:
     def play(self):
         """The record of a run. Its score is None if the model ended unusable."""
         benchmark = PROBLEMS[self.problem]
-        problem = self.method.problem(benchmark, self.seed)
+        problem = partial(self.method.problem, benchmark, self.seed)
+        model = problem().module
         start = time.process_time()
         scenario, settings = self.method.scenario(benchmark), self.method.settings(benchmark)
         with tempfile.TemporaryDirectory() as folder, one_thread():
             path = Path(folder, "model.safetensors")
             result = _simulate_whole_rounds(scenario, settings, self.seed, problem, path)
-            problem.module.load_state_dict(load_file(path))
-            (score,) = benchmark.metric.evaluate(problem.module.eval(), benchmark.test())[
-                1
-            ].values()
+            model.load_state_dict(load_file(path))
+            (score,) = benchmark.metric.evaluate(model.eval(), benchmark.test())[1].values()
         return asdict(self) | {
             "score": score if math.isfinite(score) else None,
             "rounds": result.final.round,
@@ -64,16 +63,14 @@ def _simulate_whole_rounds(scenario, settings, seed, problem, save):
     That can halve a synchronous method's accuracy, which its users avoid by counting rounds. So
     such a run is made again, up to its last whole round.
     """
-    play = partial(
-        simulate, scenario, seed=seed, problem=problem, save=save, machines=Machines(workers=1)
-    )
-    result = play(settings)
+    play = partial(simulate, scenario, seed=seed, save=save, machines=Machines(workers=1))
+    result = play(settings, problem=problem())
     at_once = min(settings.schedule.concurrency or scenario.devices, scenario.devices)
     whole, left_over = divmod(sum(result.updates), at_once)
     if not (settings.schedule.synchronous and whole and left_over):
         return result
     stop = settings.stop.model_copy(update={"rounds": whole, "seconds": scenario.seconds})
-    return play(settings.model_copy(update={"stop": stop}))
+    return play(settings.model_copy(update={"stop": stop}), problem=problem())
 
 
 def run(problem_name, method, seed):

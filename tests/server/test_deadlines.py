@@ -27,6 +27,11 @@ def test_a_task_lasts_several_times_its_waste_at_any_scale(unit, version, ratio)
     assert training_seconds(length, None, fleet) == pytest.approx(length - 2 * unit)
 
 
+def test_a_slow_start_does_not_make_for_a_long_second_task():
+    cold = Member(took=60, work=Work(steps=1, seconds=50), overheads=(10,))
+    assert task_length([cold], State(version=1)) == 10 + 1
+
+
 def play(sites, until, **settings):
     """Sites have examples and a function from the round to seconds. Returns the closed rounds."""
     rules, now = Federation(load_settings(overrides=settings), state := State(), ()), 0
@@ -58,6 +63,12 @@ def test_a_slow_site_holds_nobody_up_at_first_and_is_in_every_round_at_last():
     late = closed[3].shares[3]
     assert (late.staleness, late.weight) == (3, pytest.approx(0.5 / 3.5))
     assert closed[3].damping == pytest.approx(3.5 / 4)
+
+
+def test_no_round_starts_that_the_time_limit_would_cut_short():
+    sites = {"a": (100, lambda _: 1), "s": (100, lambda _: 10)}
+    last = play(sites, 1000, **{"stop.seconds": 95})[-1]
+    assert (names(last), last.cause) == ("as", "nobody left")
 
 
 def test_the_site_with_most_of_the_data_is_always_waited_for():

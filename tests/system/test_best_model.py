@@ -35,6 +35,15 @@ def test_the_best_model_is_delivered_if_the_latest_are_clearly_worse(lab, flags,
     assert ("best-scored model is delivered" in server.status()["ended"]) == (delivered < 6)
 
 
+def test_one_sites_scores_do_not_pick_the_model_for_all(lab):
+    server = lab.server(three, "--rounds", 12, "--min-clients", 2, settings={"evaluation.every": 1})
+    server.client("silent", three, adding(1))
+    server.client("scores", three, adding(1), evaluate=lambda m: (100, {"loss": m.w[0].item()}))
+    assert server.wait() == 0
+    assert server.status()["best"]["round"] < 10
+    assert server.status()["ended"] == "round 12 was the last"
+
+
 def write_table(path, rows, rng):
     """About 4% are positive. Returns which."""
     columns = rng.normal(size=(rows, 8))
@@ -69,5 +78,4 @@ def test_a_long_run_on_a_rare_class_ranks_nearly_as_well_as_the_true_risk(lab):
         rows = csv.DictReader(io.StringIO(command.out))
         risks = [abs((row["ill"] == "no") - float(row["probability"])) for row in rows]
         found[which] = auc(np.array(risks), is_positive)
-    print(found, auc(true_risks, is_positive))
     assert found["final"] > max(auc(true_risks, is_positive) - 0.06, found["last"])

@@ -3,8 +3,10 @@
 test_rounding.py has the third promise, that rounding leaves no lasting error.
 """
 
+import signal
 import time
 from functools import partial
+from statistics import median
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.nn import functional
 from tests.harness import wait_for
 from tests.models import adding, holding, layered, three
 from trisafed.cli.status import render_status
+from trisafed.client import Client
 from trisafed.server.observing.status import read_status
 from trisafed.server.steering import give_order
 
@@ -180,6 +183,18 @@ def test_a_site_with_new_classes_teaches_them_to_a_pretrained_model(lab, is_cut,
     assert min(is_right[labels == label].mean() for label in range(10)) > 0.95
 
 
+@either_loop
+@pytest.mark.parametrize(("goal", "others"), [(30, 3), (-25, 5)])
+def test_a_site_whose_goal_is_far_from_the_others_has_its_full_say(lab, is_cut, goal, others):
+    """Its first update is 8 or 6 times as large as theirs."""
+    server = lab.server(scalar, *limit(is_cut, 40, 40), "--min-clients", others + 1)
+    for number, own in enumerate([1] * others + [goal]):
+        work = training(torch.ones(8, 1), torch.full((8, 1), float(own)), is_cut, lr=0.03, batch=1)
+        client = server.client(f"site-{number}", scalar, work)
+    pooled = (others + goal) / (others + 1)
+    assert client.result()["weight"].item() == pytest.approx(pooled, rel=0.15)
+
+
 # 4. A weight that no client changes stays bit-identical.
 
 
@@ -283,3 +298,37 @@ def test_it_learns_more_than_the_stock_presets_from_the_same_work(lab, is_cut):
         (model := deep()).load_state_dict(client.result())
         losses[preset] = functional.cross_entropy(model(inputs), labels)
     assert losses["trisafed"] < min(losses["fedavg"], losses["fedbuff"]) / 2
+
+
+@either_loop
+def test_it_does_not_compound_the_momentum_of_a_sites_own_optimizer(lab, is_cut):
+    torch.manual_seed(1)
+    law = torch.randn(8, 1)
+    sites = [rows(64, law) for _ in range(3)]
+    server = lab.server(line, *limit(is_cut, 80, 80), "--min-clients", 3)
+
+    def take_part(site, access):
+        model, loader = line(), list(zip(*(part.split(32) for part in site), strict=True))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+        for task in Client(model=model, **access):
+            for x, y in task.batches(loader) if is_cut else loader:
+                optimizer.zero_grad()
+                functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+            task.submit(examples=64)
+        return model.state_dict()
+
+    for number, site in enumerate(sites):
+        client = lab.spawn(partial(take_part, site, server.access(f"site-{number}")))
+    assert distance_from_pooled(client.result(), sites) < 0.02
+    # The mean of 0.9 and 0.9², once the optimizers have any momentum.
+    inertias = [closed["inertia"] for closed in server.rounds()]
+    assert (inertias[0], median(inertias)) == (0, pytest.approx(0.855))
+
+
+def test_a_site_that_hangs_stalls_nobody_and_is_named_at_the_end(lab):
+    server = lab.server(three, "--rounds", 20, "--min-clients", 3)
+    server.client("hangs", three, lambda t, m: signal.pause() if t.round > 1 else adding(1)(t, m))
+    for name in "ab":
+        server.client(name, three, adding(1))
+    server.wait_for_log("The last rounds went without hangs")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trisafed.client.batches import Clock, Cursor, Meter
+from trisafed.client.inertia import Inertia
 from trisafed.client.replica import Replica
 from trisafed.client.statistics import Census
 from trisafed.common.errors import TrisaFedError
@@ -44,7 +45,7 @@ class Task:
         self._used_proximal = False
         self._priors: dict[int, Tensor] = {}
         self.meter = Meter(message.seconds, clock, parameters)
-        self._cursors = cursors
+        self._cursors, self._inertia = cursors, Inertia()
         self._loaders: list[tuple[Iterable[object], Iterator[object]]] = []
         self.passes = 1  # of a loop that does not ask how many to make
 
@@ -79,7 +80,9 @@ class Task:
         if self._training.proximal and not self._used_proximal:
             raise TrisaFedError("this run uses FedProx: add task.proximal() to the loss")
         self._answer()
-        return self._submit(count, numbers, self.meter.work(self._passes_made(count)))
+        work = self.meter.work(self._passes_made(count))
+        work.inertia = self._inertia.share
+        return self._submit(count, numbers, work)
 
     def skip(self) -> None:
         """Decline. The server asks again later."""

@@ -110,7 +110,7 @@ class Scoring:
                 self._record(score, pinned)
         if self._survey and self._survey[1].is_over(now) and not expecting:
             (pinned, survey), self._survey = self._survey, None
-            if result := survey.result():
+            if result := survey.result(self._run.state):
                 self._record(result, pinned)
         if self._evaluator and not self._scoring and self._is_scoring_due(now):
             pinned = self.final or self._pin_latest(copy=True)

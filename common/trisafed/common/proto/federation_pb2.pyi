@@ -831,12 +831,18 @@ class Work(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
+    INERTIA_FIELD_NUMBER: builtins.int
     passes: builtins.float
     """Over the client's data. 0 counts as 1."""
     steps: builtins.int
-    """0 from a client that cannot stop by Task.seconds. It sets nothing below."""
+    """0 from a client that cannot stop by Task.seconds. Nor the next two."""
     seconds: builtins.float
     """The time that those steps took."""
+    inertia: builtins.float
+    """From any client: the share of its change, from 0 to 1, that is due to momentum which its
+    optimizer gathered in earlier tasks. For n steps with momentum m, the mean of m^1 to m^n. The
+    server lowers its own momentum to match.
+    """
     @property
     def distances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """How far the weights had moved after 1, 2, 4, ... steps, and last after all of them, in any one
@@ -850,8 +856,9 @@ class Work(google.protobuf.message.Message):
         steps: builtins.int = ...,
         seconds: builtins.float = ...,
         distances: collections.abc.Iterable[builtins.float] | None = ...,
+        inertia: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["distances", b"distances", "passes", b"passes", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["distances", b"distances", "inertia", b"inertia", "passes", b"passes", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
 
 global___Work = Work
 

@@ -63,7 +63,7 @@ class GlobalModel:
         gradients, changed = folding.run()
         for index in gradients.keys() & self._held.keys():
             gradients[index] += self._held.pop(index)
-        self.optimizer.step(gradients)
+        self.optimizer.step(gradients, closed.inertia)
         self._average(closed.round)
         return changed
 

@@ -7,7 +7,7 @@ costs a second and about 100 MB.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,8 +16,13 @@ from trisafed.common.settings import Optimizer
 from trisafed.server.learning.whitening import whiten
 
 
+class Step(NamedTuple):
+    t: int  # from 1, for each group
+    inertia: float = 0  # the share of the gradient that is due to the clients' own momentum
+
+
 class Rule(Protocol):
-    def prepare(self, group: Group, gradient: Array) -> None:
+    def prepare(self, group: Group, gradient: Array, step: Step) -> None:
         """Whatever needs a whole group's gradient at once, in place."""
         return
 
@@ -25,8 +30,8 @@ class Rule(Protocol):
     def moments(self) -> dict[str, float]:
         """What it keeps for each value, and where each starts."""
 
-    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
-        """Step number `t`, in place."""
+    def __call__(self, w: Array, g: Array, step: Step, **moments: Array) -> None:
+        """In place."""
 
 
 @dataclass(frozen=True)
@@ -37,28 +42,30 @@ class FedAvg(Rule):
     def moments(self) -> dict[str, float]:
         return {"m": 0} if self.settings.momentum else {}
 
-    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
+    def __call__(self, w: Array, g: Array, step: Step, **moments: Array) -> None:
         if momentum := self.settings.momentum:
-            g = self._with_momentum(g, moments["m"], momentum, t)
+            g = self._with_momentum(g, moments["m"], momentum, step)
         lr = self.settings.lr or 1
         w -= g if lr == 1 else lr * g
 
-    def _with_momentum(self, g: Array, m: Array, momentum: float, t: int) -> Array:
+    def _with_momentum(self, g: Array, m: Array, momentum: float, step: Step) -> Array:
         m *= momentum
         m += g
         return m
 
 
 class Whitened(FedAvg):
-    def _with_momentum(self, g: Array, m: Array, momentum: float, t: int) -> Array:
-        """Nesterov's, from 0 upwards, so that a first round that reaches the optimum stays there."""
+    """The clients' own momentum would compound this step's, so both parts yield to it."""
+
+    def prepare(self, group: Group, gradient: Array, step: Step) -> None:
+        whiten(group, gradient, self.settings.max_gain ** (1 - step.inertia))
+
+    def _with_momentum(self, g: Array, m: Array, momentum: float, step: Step) -> Array:
+        """Nesterov's. It starts from 0, so a first round that reaches the optimum stays there."""
         m += g
-        m *= min(momentum, 1 - 1 / t)
+        m *= min(momentum * (1 - step.inertia), 1 - 1 / step.t)
         g += m
         return g
-
-    def prepare(self, group: Group, gradient: Array) -> None:
-        whiten(group, gradient, self.settings.max_gain)
 
 
 SecondMoment: TypeAlias = Callable[[Array, Array, float], Array]  # its change, from v, g² and β2
@@ -87,8 +94,8 @@ class Adaptive(Rule):
     def moments(self) -> dict[str, float]:
         return {"m": 0, "v": self.settings.tau**2 if self.settings.form == "reddi" else 0}
 
-    def __call__(self, w: Array, g: Array, t: int, **moments: Array) -> None:
-        settings, m, v = self.settings, moments["m"], moments["v"]
+    def __call__(self, w: Array, g: Array, step: Step, **moments: Array) -> None:
+        settings, t, m, v = self.settings, step.t, moments["m"], moments["v"]
         corrected = settings.form == "corrected"
         beta1, beta2 = settings.beta1, settings.beta2
         if beta2 is None:

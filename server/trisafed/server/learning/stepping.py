@@ -10,12 +10,12 @@ from trisafed.common.layout import Array, Layout
 from trisafed.common.model_file import Framework
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Optimizer
-from trisafed.server.learning.optimizers import Rule
+from trisafed.server.learning.optimizers import Rule, Step
 from trisafed.server.parts import OPTIMIZERS
 
 
 class ServerOptimizer(Protocol):
-    def step(self, gradients: Mapping[int, Array]) -> None:
+    def step(self, gradients: Mapping[int, Array], inertia: float = 0) -> None:
         """A group with no gradient keeps its value, its state and its step count."""
 
     def state(self) -> Any: ...
@@ -31,17 +31,18 @@ class Piecewise:
         self._steps: dict[int, int] = {}
         self._moments: dict[int, dict[str, Array]] = {}
 
-    def step(self, gradients: Mapping[int, Array]) -> None:
+    def step(self, gradients: Mapping[int, Array], inertia: float = 0) -> None:
         for index, gradient in gradients.items():
             weights = self._weights[index]
             if not self._moments.get(index):
                 starts = self._rule.moments.items()
                 self._moments[index] = {name: np.full_like(weights, at) for name, at in starts}
-            t = self._steps[index] = self._steps.get(index, 0) + 1
-            self._rule.prepare(self._layout[index], gradient)
+            self._steps[index] = self._steps.get(index, 0) + 1
+            step = Step(self._steps[index], inertia)
+            self._rule.prepare(self._layout[index], gradient, step)
             for piece in self._layout[index].pieces():
                 moments = {name: array[piece] for name, array in self._moments[index].items()}
-                self._rule(weights[piece], gradient[piece], t, **moments)
+                self._rule(weights[piece], gradient[piece], step, **moments)
 
     def state(self) -> Any:
         return {"steps": self._steps, "moments": self._moments}

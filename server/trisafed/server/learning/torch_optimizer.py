@@ -35,7 +35,7 @@ class TorchOptimizer:
         except Exception as error:
             raise TrisaFedError(f"optimizer '{settings.name}' cannot be used: {error}") from error
 
-    def step(self, gradients: Mapping[int, Array]) -> None:
+    def step(self, gradients: Mapping[int, Array], inertia: float = 0) -> None:
         for index, slot, parameter in self._parameters:
             parameter.grad = shaped_view(gradients[index], slot) if index in gradients else None
         with torch.no_grad():

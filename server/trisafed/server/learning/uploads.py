@@ -15,6 +15,8 @@ from trisafed.common.errors import Refused
 from trisafed.common.layout import Array, Group, Layout, Role
 from trisafed.server.rules.facts import Section, Update
 
+_SKETCH = 32
+
 Parts = Sequence[tuple[int, str]]
 
 
@@ -51,6 +53,7 @@ class Inspection:
         self._expected = deque(_pieces(layout, parts))
         self._squares: defaultdict[int, float] = defaultdict(float)  # by group
         self._lengths: list[int] = []
+        self._sketch = np.zeros(_SKETCH)
 
     @property
     def is_complete(self) -> bool:
@@ -78,6 +81,10 @@ class Inspection:
             if not math.isfinite(square):
                 raise Refused(_describe_fault(group, piece, values))
             self._squares[index] += square
+            if section_of(group) == "shallow":
+                whole = len(values) // _SKETCH * _SKETCH
+                self._sketch += np.einsum("ij->j", values[:whole].reshape(-1, _SKETCH))
+                self._sketch[: len(values) - whole] += values[whole:]
 
     def measured(self, update: Update) -> Update:
         sections: defaultdict[Section, float] = defaultdict(float)
@@ -87,6 +94,7 @@ class Inspection:
             update,
             norms={section: math.sqrt(square) for section, square in sections.items()},
             moves={index: math.sqrt(square) for index, square in self._squares.items()},
+            sketch=tuple(self._sketch.tolist()),
             lengths=tuple(self._lengths),
         )
 

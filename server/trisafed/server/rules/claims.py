@@ -34,6 +34,7 @@ def check_update(update: Update) -> None:
     most_bits = math.log2(update.labels or 2**31)
     require_between("the entropy", update.entropy, 0, round(most_bits + 0.001, 3))
     require_between("the number of passes", update.work.passes, 0, 2**31)
+    require_between("the inertia", update.work.inertia, 0, 1)
     require_between("the number of steps", update.work.steps, 0, MAX_EXAMPLES)
     require_between("the training time", update.work.seconds, 0, 2**31)
     require_between("the number of distances", len(update.work.distances), 0, 64)

@@ -74,6 +74,7 @@ def close_round(
     total = sum(share.weight for share in shares)
     # Dividing by the total cancels a staleness that all share. Damping puts it back.
     total_if_fresh = sum(share.weight / freshness(share.staleness, settings) for share in shares)
+    inertia = sum(s.weight * u.work.inertia for s, (_, u) in zip(shares, buffer, strict=True))
     return RoundClosed(
         round=state.version + 1,
         at=now,
@@ -83,6 +84,7 @@ def close_round(
         damping=total / total_if_fresh if total and settings.damping == "always" else 1,
         metrics=mean_metrics(reports),
         activated=tuple(state.activated.values()),
+        inertia=inertia / (total or 1),
     )
 
 

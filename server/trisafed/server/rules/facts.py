@@ -45,6 +45,7 @@ class Work:
     """The training behind an update."""
 
     passes: float = 1
+    inertia: float = 0  # the share of the change that is due to momentum from earlier tasks
     steps: int = 0  # known only of a loop that can be cut short, as is what follows
     seconds: float = 0
     distances: tuple[float, ...] = ()  # moved after 1, 2, 4, ... steps, and after the last
@@ -64,6 +65,7 @@ class Update:
     parts: tuple[tuple[int, str], ...] = ()  # group and codec
     norms: dict[Section, float] = field(default_factory=dict)
     moves: dict[int, float] = field(default_factory=dict)  # the norm of each group
+    sketch: tuple[float, ...] = ()  # a few sums over its shallow layers, which show its direction
     file: str = ""
     bytes: int = 0
     lengths: tuple[int, ...] = ()  # of the pieces whose codec has no fixed size, in order
@@ -109,6 +111,7 @@ class RoundClosed:
     damping: float  # the share of its step that the round takes
     metrics: dict[str, float]
     activated: tuple[Task, ...]
+    inertia: float = 0  # the weighted mean of its updates'
     epsilon: float | None = None  # the privacy spent so far, in a private run
     noise: float = 0  # its standard deviation in the gradient
     noise_key: str = field(default="", repr=False)  # a secret, which the history leaves out

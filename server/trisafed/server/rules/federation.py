@@ -38,6 +38,7 @@ from trisafed.server.rules.task_length import task_length, training_seconds
 
 _REJOIN_SECONDS = 10  # how long a restarted server expects its clients back
 _SUSPECT_SECONDS = 10
+_MISSED_ROUNDS = 5  # at the end, from which a client is named
 _TIMED_CLIENTS = 100  # enough for a median
 
 
@@ -185,7 +186,7 @@ class Federation:
         if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
         if self.state.buffer and (unheard := self._policy.unheard()):
-            return f"a first update from {listed(sorted(unheard))}, whose data has yet to count"
+            return f"a first update from {listed(sorted(unheard))}, whose data has yet to count; stop one that has hung"
         if self._roster.training:
             return f"updates from {listed(sorted(self._roster.training))}"
         if self._held_until() > 0 and len(self._roster.contributors) >= schedule.quorum:
@@ -193,6 +194,8 @@ class Federation:
         if self.state.buffer:
             count = len(self._roster.contributors)
             return f"a quorum: {count} of {schedule.quorum} clients have sent an update"
+        if not self._policy.may_start_tasks():
+            return "the time limit, before which no further round fits"
         if able:
             return "a client that completes a task: all have skipped, or were refused or not chosen"
         return "a client with data"
@@ -266,11 +269,14 @@ class Federation:
         members = self.state.members
         uncounted = {n for n in self._roster.able if n not in members or not members[n].updates}
         refused = {name for name, member in members.items() if member.refused}
+        since = self.state.version - _MISSED_ROUNDS
+        overdue = {name for name, task in self._roster.training.items() if task.version < since}
         names = {
-            "The guard limited the last update of {}.": {
+            "The guard was limiting the updates of {}. If that data is sound, set weighting.guard=false.": {
                 n for n, m in members.items() if m.limited
             },
             "The last update of {} was refused.": refused,
+            "The last rounds went without {}, whose task was overdue.": overdue - uncounted,
             "The model holds nothing from {}, from whom no update came.": uncounted - refused,
         }
         return tuple(words.format(listed(sorted(some))) for words, some in names.items() if some)

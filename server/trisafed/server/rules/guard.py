@@ -4,6 +4,7 @@ Each update is compared with the other clients'. One that is far larger is clipp
 towards zero, and to a norm that its client cannot raise.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -19,6 +20,10 @@ _CREDIT = 0.2  # for a client's first outlier; its n-th gets an n-th of this
 _CREDIBLE = 0.5  # a larger update gets no credit
 _SLIGHT = 0.01  # growth from a norm below this says nothing
 _PAROLE = 0.4  # of that, for a client whose last update was limited
+_PLAUSIBLE = 16  # times the others' norm, up to which an outlier may be an honest one
+_STEADY = 0.8  # the cosine between its updates
+_NEARER = 0.95  # of its largest norm
+_SATISFIED = 0.8  # of an earlier norm, below which a heavy client is believed
 _MOST_WIDENING = 1000
 _ABSURD = 100  # times the allowed norm; an update beyond it is not counted
 _NORM_WITHOUT_PEERS = 1e6  # allowed while there is nobody to compare with
@@ -87,7 +92,12 @@ class Guard:
             if section == "statistics":  # these follow the scale of a site's data
                 shrink[section] = allowed / norm
                 continue
-            limit = max(min(first or allowed, latest or allowed), self._credit(norm))
+            is_plausible = not distrusted and norm <= _PLAUSIBLE * usual
+            if is_plausible and self._has_a_goal():
+                continue
+            # A few larger steps let it show a goal. New classes need them too. A fault never ends.
+            credit = max(is_plausible * _TOLERANCE * first, self._credit(norm))
+            limit = max(min(first or allowed, latest or allowed), credit / (1 + self._own.outliers))
             excess = max(excess, norm / max(allowed, _CREDIBLE * self._model_norm))
             if norm > limit:
                 shrink[section] = limit / norm
@@ -97,9 +107,15 @@ class Guard:
         return Verdict(examples, shrink, why, excess > 0, distrusted, excess > _ABSURD)
 
     def _credit(self, norm: float) -> float:
-        """New classes need a few large steps when all others have converged. A fault never ends."""
-        is_credible = norm <= _CREDIBLE * self._model_norm
-        return is_credible * _CREDIT * self._model_norm / (1 + self._own.outliers)
+        """When all others have converged, their norms say little, and the model's own says more."""
+        return _CREDIT * self._model_norm if norm <= _CREDIBLE * self._model_norm else 0
+
+    def _has_a_goal(self) -> bool:
+        """An honest site that differs keeps pulling one way, and less as the model comes nearer."""
+        now, before = self._update.sketch, self._own.sketch
+        along = sum(a * b for a, b in zip(now, before, strict=False))
+        is_steady = along > _STEADY * math.hypot(*now) * math.hypot(*before)
+        return is_steady and trained_norm(self._update.norms) < _NEARER * self._own.peak_norm
 
     def _widening(self, examples: int) -> float:
         """More data or more speed means more steps, which go up to that much further."""
@@ -116,13 +132,14 @@ class Guard:
         """
         norm = trained_norm(self._update.norms)
         if self._own.distrusted_at:
-            return norm > self._own.distrusted_at / 2
+            return norm > _SATISFIED * self._own.distrusted_at
         if len(self._peers) < 2 or self._update.examples <= self._usual_examples:
             return False
         pull = sum(peer.examples * trained_norm(peer.norms) for peer in self._peers)
         growth = median_low(self._growth(trained_norm(peer.norms), peer) for peer in self._peers)
         own_growth = self._growth(norm, self._own)
-        return self._update.examples * norm > pull / 2 and 0.5 < own_growth < growth / _TOLERANCE
+        is_dragging = self._update.examples * norm > pull / 2 and own_growth > _SATISFIED
+        return is_dragging and growth > _TOLERANCE * max(1, own_growth)
 
     def _growth(self, norm: float, member: Member) -> float:
         first = max(trained_norm(member.first_norms), _SLIGHT * self._model_norm)

@@ -6,27 +6,39 @@ from trisafed.common.settings import Stop
 from trisafed.server.rules.state import State
 
 _EARLY_ROUNDS = 100
+_MIDDLE, _LAST_ROUND = 0.5, 0.75  # shares of the run
 
 
 class Limits:
     def __init__(self, stop: Stop, state: State) -> None:
         self._stop, self._state = stop, state
 
-    def time(self, share: float = 1) -> float:
-        """When this share of the time limit has passed."""
+    def time(self) -> float:
         began, seconds = self._state.began, self._stop.seconds
-        return math.inf if began is None or seconds is None else began + share * seconds
+        return math.inf if began is None or seconds is None else began + seconds
 
     def is_half_counted(self) -> bool:
-        """Whether the open round is past the middle of the rounds or the epochs."""
-        rounds = (self._state.version + 1) / (self._stop.rounds or math.inf)
-        return max(rounds, self._epochs() / (self._stop.epochs or math.inf)) > 0.5
+        """Whether the open round ends past the middle of the rounds or the epochs."""
+        return self._counted() > _MIDDLE
 
     def is_settling(self) -> bool:
         """Early on, anyone's data leads the right way. Later it matters whose counts how much."""
+        is_late = self._timed() >= _MIDDLE or self._state.version >= _EARLY_ROUNDS
+        return is_late or self.is_half_counted()
+
+    def has_time_for_a_round(self) -> bool:
+        """One that the limit cuts short holds only the quick clients, and would have the last word."""
+        ends = self._state.opened + self._state.round_seconds
+        return ends <= self.time() or self._timed() < _LAST_ROUND
+
+    def _timed(self) -> float:
+        """The share of the time limit that had passed when the round opened."""
         state = self._state
-        is_half_timed = state.opened >= self.time(0.5)
-        return is_half_timed or self.is_half_counted() or state.version >= _EARLY_ROUNDS
+        return (state.opened - (state.began or 0)) / (self._stop.seconds or math.inf)
+
+    def _counted(self) -> float:
+        stop, rounds = self._stop, self._state.version + 1
+        return max(rounds / (stop.rounds or math.inf), self._epochs() / (stop.epochs or math.inf))
 
     def reached(self, now: float) -> str | None:
         stop, state = self._stop, self._state

@@ -86,7 +86,9 @@ class PrivateFederation(Federation):
         pass
 
     def as_stored(self, update: Update) -> Update:
-        return replace(update, examples=1, entropy=None, labels=None, metrics={}, work=Work())
+        return replace(
+            update, examples=1, entropy=None, labels=None, metrics={}, work=Work(), sketch=()
+        )
 
     def check(self, update: Update) -> Task:
         task = super().check(update)

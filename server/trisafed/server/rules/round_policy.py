@@ -37,6 +37,9 @@ class ByCount:
         """By the clients that are done with the open round."""
         return contributors if self._schedule.synchronous else 0
 
+    def may_start_tasks(self) -> bool:
+        return True
+
     def unheard(self) -> set[str]:
         """The clients that the round waits for, however long they take."""
         return set()
@@ -75,6 +78,9 @@ class ByDeadline(ByCount):
 
     def slots_taken(self, contributors: int) -> int:
         return 0 if self.unheard() & self._roster.free else contributors
+
+    def may_start_tasks(self) -> bool:
+        return self._limits.has_time_for_a_round()
 
     def unheard(self) -> set[str]:
         if not self._limits.is_half_counted():

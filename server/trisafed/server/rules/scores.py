@@ -8,10 +8,12 @@ from typing import Literal
 
 from trisafed.common.settings import Settings
 from trisafed.server.rules.guard import believed
+from trisafed.server.rules.state import State
 from trisafed.server.rules.weighting import mean_metrics
 
 _MORE_DATA = 1.25  # times the examples; scores that differ by more are not compared
 _DECLINING_SCORES = 2
+_WHOLE_FLEET = 0.9
 _CLEARLY = 0.05  # of the best score
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplex|entropy|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er)")
 
@@ -38,6 +40,7 @@ class Score:
     metrics: dict[str, float]
     clients: int = 0
     spread: dict[str, Spread] = field(default_factory=dict)
+    data_share: float = 0  # of all training data, that the clients who scored hold
 
 
 def _standard_error(score: Score) -> float:
@@ -55,16 +58,18 @@ class Survey:
     deadline: float
     waiting: set[str]
     answers: list[tuple[int, dict[str, float]]] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)  # of those who gave them
 
     def answer(self, name: str, examples: int, metrics: dict[str, float]) -> None:
         if name in self.waiting and examples and metrics:
             self.answers.append((examples, metrics))
+            self.names.add(name)
         self.waiting.discard(name)
 
     def is_over(self, now: float) -> bool:
         return not self.waiting or now >= self.deadline
 
-    def result(self) -> Score | None:
+    def result(self, state: State) -> Score | None:
         if not self.answers:
             return None
         counts = sorted(examples for examples, _ in self.answers)
@@ -81,8 +86,11 @@ class Survey:
             values = [metrics[key] for _, metrics in self.answers if key in metrics]
             spread[key] = Spread(math.sqrt(variances[key]), min(values), max(values))
         examples = sum(examples for examples, _ in answers)
+        members = (member for name, member in state.members.items() if name in self.names)
+        data_share = sum(m.examples for m in members if not m.limited) / (state.examples or 1)
+        count = len(self.answers)
         return Score(
-            self.round, self.seconds, "clients", examples, means, len(self.answers), spread
+            self.round, self.seconds, "clients", examples, means, count, spread, data_share
         )
 
 
@@ -128,6 +136,9 @@ class Scoreboard:
         """Whether the run should end with its best model, as the latest are clearly worse."""
         best, latest = self.best, self._since_best[-_DECLINING_SCORES:]
         if self._evaluation.deliver == "last" or not best or len(latest) < _DECLINING_SCORES:
+            return False
+        # A site's own score falls, and rightly, as the model learns from the others.
+        if any(s.source == "clients" and s.data_share < _WHOLE_FLEET for s in (best, *latest)):
             return False
         return all(self._is_clearly_worse(score, best) for score in latest)
 

@@ -28,7 +28,9 @@ class Slots:
 
     def fill(self, now: float) -> list[str]:
         """The clients that get a task now."""
-        if not self._roster.free or (slots := self._free_slots(now)) <= 0:
+        if not (self._roster.free and self._policy.may_start_tasks()):
+            return []
+        if (slots := self._free_slots(now)) <= 0:
             return []
         if unheard := self._policy.unheard() & self._roster.free:
             return heapq.nsmallest(slots, unheard)

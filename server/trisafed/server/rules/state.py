@@ -44,6 +44,8 @@ class Member:
     first_norms: dict[Section, float] = field(
         default_factory=dict
     )  # before a fault could sway them
+    peak_norm: float = 0
+    sketch: tuple[float, ...] = ()
     overheads: tuple[float, ...] = ()  # of its last few tasks: the seconds not spent on steps
     refused: bool = False  # whether its last upload was
     limited: str = ""  # why the guard limited its last update
@@ -75,6 +77,7 @@ class State:
     examples: int = 0  # that the members hold
     trained: float = 0  # examples, counted once for each pass
     tasks_done: float = 0  # updates, where one that was cut short counts by its share of a pass
+    round_seconds: float = 0  # how long the last round took
     turnaround: float = 0  # seconds from the last round's close to the next grant
     moves: dict[int, float] = field(default_factory=dict)  # each group's usual norm in an update
     bytes_up: int = 0
@@ -124,6 +127,7 @@ class State:
         self._deduct_pause(closed.at)
         for task, _ in self.buffer if closed.restores is not None else ():
             self.members[task.client].discarded += 1
+        self.round_seconds = closed.at - self.opened
         self.version, self.opened = closed.round, closed.at
         self.buffer, self.activated = [], {}
         self.private_rounds += bool(closed.noise)
@@ -148,10 +152,13 @@ class State:
             self.paused_at = now
 
     def _note_verdicts(self, closed: RoundClosed) -> None:
+        updates = {task.id: update for task, update in self.buffer}
         for share in closed.shares:
             member = self.members[share.client]
             member.limited, member.counted = share.limited, share.examples * bool(share.limited)
             member.outliers += share.is_outlier
+            member.sketch = updates[share.task].sketch
+            member.peak_norm = max(member.peak_norm, trained_norm(member.norms))
             was = member.distrusted_at or trained_norm(member.norms)
             member.distrusted_at = was if share.distrusted else 0
 

@@ -22,11 +22,15 @@ def task_length(members: Sequence[Member], state: State) -> float:
         return _FIRST_LENGTH
     if not all(member.work.steps for member in heard):
         return 0  # beside whole passes, a few steps would count for next to nothing
-    steps = [member.work.seconds / member.work.steps for member in heard]
+    warm = [member for member in heard if len(member.overheads) > 1]
+    steps = [member.work.seconds / member.work.steps for member in warm or heard]
+    overhead = median(map(_overhead, warm or heard))
     slowest = _SLOWEST_STEP * median(steps)
     half_step = fmean(min(step, slowest) for step in steps) / 2
-    waste = median(map(_overhead, heard)) + state.turnaround + half_step
-    return waste * min(_FIRST_RATIO + state.version / _ROUNDS_FOR_ONE_MORE, _LAST_RATIO)
+    ratio = min(_FIRST_RATIO + state.version / _ROUNDS_FOR_ONE_MORE, _LAST_RATIO)
+    length = ratio * (overhead + state.turnaround + half_step)
+    # A first task may have gone on imports and compiling, which must not be multiplied.
+    return length if warm else min(length, overhead + 2 * _FIRST_LENGTH)
 
 
 def training_seconds(length: float, member: Member | None, others: Sequence[Member]) -> float:
