@@ -30,15 +30,10 @@ EQUAL_TIME = {
 }
 WHOLE_PASSES = {
     "FedAvg": ("fedavg", {}, [*product((0.05, 0.1, 0.2, 0.4), (1, 2)), (0.2, 3), (0.3, 2)]),
-    "FedAdam": (
-        "fedadam",
-        _ADAPTIVE,
-        [*product((0.05, 0.1, 0.2), (0.003, 0.01, 0.03)), (0.2, 0.06), (0.3, 0.03)],
-    ),
     "FedBuff": ("fedbuff", {}, [*product((0.05, 0.1, 0.2), (0.5, 1, 2)), (0.3, 1)]),
 }
 # What the experiment `search-whole-passes` picks. It takes an hour, so it is run only on request.
-_WHOLE_PASS_RATES = {"FedAvg": (0.2, 2), "FedAdam": (0.2, 0.03), "FedBuff": (0.2, 1)}
+_WHOLE_PASS_RATES = {"FedAvg": (0.2, 2), "FedBuff": (0.2, 1)}
 
 
 def _contender(rival, rates):

@@ -42,7 +42,9 @@ def play(sites, until, **settings):
         for fact in (facts := rules.decide(now)):
             rules.apply(fact)
             closed += [fact] * isinstance(fact, RoundClosed)
-        if not facts and state.tasks:
+        if not facts and not state.tasks:
+            now = rules.next_deadline(now)
+        elif not facts:
             end, name = min((t.at + sites[n][1](t.version + 1), n) for n, t in state.tasks.items())
             if (now := min(end, rules.next_deadline(now))) == end:
                 task = state.tasks[name]

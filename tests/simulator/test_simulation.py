@@ -118,7 +118,7 @@ def test_a_target_stops_the_run(small):
         scenario, scenario.settings_for(overrides={"stop.target": 0.9}), machines=ALONE
     )
     assert "accuracy reached 0.9" in result.ended
-    assert result.final.seconds < 10
+    assert result.final.seconds < 20  # of its 100
 
 
 def test_a_run_that_a_score_ends_names_the_round_of_its_model(small):

@@ -184,7 +184,7 @@ PROBLEMS = [
     ),
     Benchmark(
         "faulty-site",
-        "An MLP with SGD and momentum at five sites, of which one makes its changes 100 times too large",
+        "An MLP with SGD and momentum at five sites, one of whose changes are 100 times too large",
         HELD_OUT,
         ACCURACY,
         fleet(5, fastest=600, spread=3, seconds=20).changed(

@@ -186,7 +186,7 @@ class Federation:
         if self.state.began is None and schedule.min_clients > max(1, len(able)):
             return f"clients with data: {len(able)} of the {schedule.min_clients} needed to start"
         if self.state.buffer and (unheard := self._policy.unheard()):
-            return f"a first update from {listed(sorted(unheard))}, whose data has yet to count; stop one that has hung"
+            return f"a first update from {listed(sorted(unheard))} (stop a client that has hung)"
         if self._roster.training:
             return f"updates from {listed(sorted(self._roster.training))}"
         if self._held_until() > 0 and len(self._roster.contributors) >= schedule.quorum:
@@ -272,7 +272,7 @@ class Federation:
         since = self.state.version - _MISSED_ROUNDS
         overdue = {name for name, task in self._roster.training.items() if task.version < since}
         names = {
-            "The guard was limiting the updates of {}. If that data is sound, set weighting.guard=false.": {
+            "The guard was limiting the updates of {}. To stop that: weighting.guard=false.": {
                 n for n, m in members.items() if m.limited
             },
             "The last update of {} was refused.": refused,

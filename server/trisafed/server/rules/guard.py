@@ -22,7 +22,8 @@ _SLIGHT = 0.01  # growth from a norm below this says nothing
 _PAROLE = 0.4  # of that, for a client whose last update was limited
 _PLAUSIBLE = 16  # times the others' norm, up to which an outlier may be an honest one
 _STEADY = 0.8  # the cosine between its updates
-_NEARER = 0.95  # of its largest norm
+_TRIALS = 4  # outliers that are clipped no further than to the allowed norm
+_NEARER = 0.97  # of its largest norm
 _SATISFIED = 0.8  # of an earlier norm, below which a heavy client is believed
 _MOST_WIDENING = 1000
 _ABSURD = 100  # times the allowed norm; an update beyond it is not counted
@@ -96,8 +97,11 @@ class Guard:
             if is_plausible and self._has_a_goal():
                 continue
             # A few larger steps let it show a goal. New classes need them too. A fault never ends.
-            credit = max(is_plausible * _TOLERANCE * first, self._credit(norm))
-            limit = max(min(first or allowed, latest or allowed), credit / (1 + self._own.outliers))
+            number = 1 + self._own.outliers
+            trial = is_plausible * _TOLERANCE * first * min(1, _TRIALS / number) ** 2
+            limit = max(
+                min(first or allowed, latest or allowed), trial, self._credit(norm) / number
+            )
             excess = max(excess, norm / max(allowed, _CREDIBLE * self._model_norm))
             if norm > limit:
                 shrink[section] = limit / norm
@@ -111,11 +115,14 @@ class Guard:
         return _CREDIT * self._model_norm if norm <= _CREDIBLE * self._model_norm else 0
 
     def _has_a_goal(self) -> bool:
-        """An honest site that differs keeps pulling one way, and less as the model comes nearer."""
+        """An honest site that differs keeps pulling one way, by how far off the model is."""
         now, before = self._update.sketch, self._own.sketch
         along = sum(a * b for a, b in zip(now, before, strict=False))
         is_steady = along > _STEADY * math.hypot(*now) * math.hypot(*before)
-        return is_steady and trained_norm(self._update.norms) < _NEARER * self._own.peak_norm
+        norm, first = trained_norm(self._update.norms), trained_norm(self._own.first_norms)
+        has_come_nearer = norm < _NEARER * self._own.peak_norm
+        has_been_left_behind = first < _NEARER * norm < 2 * first  # any more would be a runaway
+        return is_steady and (has_come_nearer or has_been_left_behind)
 
     def _widening(self, examples: int) -> float:
         """More data or more speed means more steps, which go up to that much further."""

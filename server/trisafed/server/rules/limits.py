@@ -27,7 +27,7 @@ class Limits:
         return is_late or self.is_half_counted()
 
     def has_time_for_a_round(self) -> bool:
-        """One that the limit cuts short holds only the quick clients, and would have the last word."""
+        """One that the limit cuts short would leave the last word to the quick clients."""
         ends = self._state.opened + self._state.round_seconds
         return ends <= self.time() or self._timed() < _LAST_ROUND
 
