@@ -57,6 +57,8 @@ def test_the_label_that_torch_ignores_is_no_class(lab):
 
 
 def test_a_report_that_the_server_refuses_raises(lab):
-    client = Client(model=three(), examples=lambda: -1, **lab.server(three).access("a"))
-    with pytest.raises(TrisaFedError, match="the example count is -1"):
-        next(iter(client))
+    server = lab.server(three)
+    for number in range(100):  # the refusal races with the server's welcome
+        client = Client(model=three(), examples=lambda: -1, **server.access(f"a{number}"))
+        with pytest.raises(TrisaFedError, match="the example count is -1"):
+            next(iter(client))

@@ -1,20 +1,42 @@
 """What keeps the default preset from ending worse than FedAvg."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
-from benchmarks.tasks.run import run
 from tests.models import adding, three
+from trisafed.client import Client
+from trisafed.common.data.examples import Examples
 from trisafed.common.settings import Layers
+from trisafed.common.supervised import score
 from trisafed.common.tensors import describe
 from trisafed.server.rules.layers import deep_tensors
 
 
+def small_mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+
+
+def overlapping(rows, rare_share):
+    labels = (torch.arange(rows) < rare_share * rows).long()
+    return Examples(torch.randn(rows, 8) + 0.6 * labels[:, None], labels)
+
+
 def test_a_rare_class_is_not_taken_for_a_common_one(lab):
+    torch.manual_seed(0)
+    server = lab.server(small_mlp, "--epochs", 8, "--min-clients", 3)
+
+    def take_part(data, access):
+        Client(model=(model := small_mlp()), **access).fit(data)
+        return model
+
+    for share in (0.02, 0.1, 0.18):
+        site = lab.spawn(partial(take_part, overlapping(900, share), server.access(f"at-{share}")))
     # Saying "common" every time gives 90%, and taking the classes as equally common gives 82%.
-    result = lab.spawn(lambda: run("imbalanced", 3, "trisafed", 0, 1, lab.folder)).result()
-    assert result["score"] > 0.91
+    assert score(site.result(), overlapping(20_000, 0.1))[1]["accuracy"] > 0.91
 
 
 @pytest.mark.parametrize(

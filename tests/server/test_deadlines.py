@@ -67,6 +67,12 @@ def test_a_slow_site_holds_nobody_up_at_first_and_is_in_every_round_at_last():
     assert closed[3].damping == pytest.approx(3.5 / 4)
 
 
+def test_a_round_of_hundreds_closes_on_time_too():
+    sites = {f"{n:03}": (10, lambda _, n=n: 8 if n < 200 else 20) for n in range(300)}
+    (closed,) = play(sites, 12, **{"schedule.concurrency": None})
+    assert (closed.at, len(closed.shares)) == (10, 200)
+
+
 def test_no_round_starts_that_the_time_limit_would_cut_short():
     sites = {"a": (100, lambda _: 1), "s": (100, lambda _: 10)}
     last = play(sites, 1000, **{"stop.seconds": 95})[-1]

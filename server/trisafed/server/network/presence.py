@@ -47,6 +47,9 @@ class Presence:
             specs = await asyncio.to_thread(lambda: list(map(spec_from_proto, hello.tensors)))
             coordinator, welcome = await self._worker.call(self._host.welcome, call.name, specs)
             stream = _Stream(call, hello.session)
+            # Left to the first write, this would be sent again by a refusal that cancels that
+            # write, and gRPC would never end the call.
+            await context.send_initial_metadata(())
             await self._claim_name(stream)
             loop = asyncio.get_running_loop()
 

@@ -16,12 +16,13 @@ from trisafed.server.rules.state import State
 _ROBUST_BUFFER = 10  # in a smaller round, chance often puts the hostile in the majority
 _EARLY_SHARE, _SETTLING_SHARE = 0.5, 0.98
 _GRACE = 1.25
+_LOOKS_IN_A_ROUND = 100
 _OVERDUE = 3  # times as long as a task should take
 _SLACK_SECONDS = 1  # any process can be held up for so long
 
 
-class ByCount:
-    """A barrier, or FedBuff's buffer."""
+class RoundPolicy:
+    """A barrier, or with a size, FedBuff's buffer."""
 
     def __init__(self, settings: Settings, state: State, size: int | None) -> None:
         self._state, self._schedule = state, settings.schedule
@@ -49,7 +50,7 @@ class ByCount:
         return 1
 
 
-class ByDeadline(ByCount):
+class DeadlinePolicy(RoundPolicy):
     """A round's clients start together, and it waits for those that hold enough of their data.
 
     Early in a run half of the data is enough, so slow clients hold nobody up. Later it takes nearly
@@ -61,12 +62,20 @@ class ByDeadline(ByCount):
         self._roster, self._limits = roster, limits
         # Another selector may leave clients out on purpose.
         self._gives_all_a_turn = settings.selection.name == Selection().name
+        self._worked_out: tuple[object, float] = None, math.inf
 
     def deadline(self) -> float:
-        if not self._state.buffer:
-            return math.inf
-        if self.unheard() or not self._roster.training:
+        state, training = self._state, len(self._roster.training)
+        if not (state.buffer and training) or self.unheard():
             return super().deadline()
+        # Working it out looks at every task, so a round of thousands does so once for each 1%.
+        stride = (len(state.buffer) + training) // _LOOKS_IN_A_ROUND
+        key = (state.opened, stride, training // (stride or 1))
+        if stride < 2 or key != self._worked_out[0]:
+            self._worked_out = key, self._enough_have_answered()
+        return min(self._worked_out[1], super().deadline())
+
+    def _enough_have_answered(self) -> float:
         ends = sorted(self._ends())
         totals = list(accumulate(examples for _, examples in ends))
         end, _ = ends[bisect_left(totals, self._share() * totals[-1])]
@@ -74,7 +83,7 @@ class ByDeadline(ByCount):
         # Those who are nearly done are worth a moment more.
         length = max(task.length for task, _ in self._state.buffer)
         enough = began + _GRACE * max(end - began, length)
-        return min(enough, ends[-1][0], super().deadline())
+        return min(enough, ends[-1][0])
 
     def slots_taken(self, contributors: int) -> int:
         return 0 if self.unheard() & self._roster.free else contributors
@@ -109,11 +118,8 @@ class ByDeadline(ByCount):
             yield update.at, self._examples(task.client, usual)
         for task in self._roster.training.values():
             examples = self._examples(task.client, usual)
-            due = (
-                task.at
-                + _OVERDUE * self._expected(task, slowest, examples / usual)
-                + _SLACK_SECONDS
-            )
+            expected = self._expected(task, slowest, examples / usual)
+            due = task.at + _OVERDUE * expected + _SLACK_SECONDS
             if due > self._state.opened:  # or an earlier round has given up on it
                 yield due, examples
 
@@ -127,10 +133,9 @@ class ByDeadline(ByCount):
         return member.counted or member.examples or (present and present.report.examples) or usual
 
 
-def round_policy(settings: Settings, state: State, roster: Roster, limits: Limits) -> ByCount:
+def round_policy(settings: Settings, state: State, roster: Roster, limits: Limits) -> RoundPolicy:
     if settings.rounds_have_deadlines:
-        return ByDeadline(settings, state, roster, limits)
+        return DeadlinePolicy(settings, state, roster, limits)
     schedule = settings.schedule
-    return ByCount(
-        settings, state, schedule.buffer or (None if schedule.synchronous else _ROBUST_BUFFER)
-    )
+    size = schedule.buffer or (None if schedule.synchronous else _ROBUST_BUFFER)
+    return RoundPolicy(settings, state, size)

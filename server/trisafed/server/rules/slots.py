@@ -10,7 +10,7 @@ from trisafed.common.plugins import choose
 from trisafed.common.settings import Settings
 from trisafed.server.parts import SELECTORS
 from trisafed.server.rules.roster import Roster
-from trisafed.server.rules.round_policy import ByCount
+from trisafed.server.rules.round_policy import RoundPolicy
 from trisafed.server.rules.selectors import Candidate, Pool
 from trisafed.server.rules.state import State
 
@@ -19,7 +19,9 @@ _RANKING_SECONDS = 1
 
 
 class Slots:
-    def __init__(self, settings: Settings, state: State, roster: Roster, policy: ByCount) -> None:
+    def __init__(
+        self, settings: Settings, state: State, roster: Roster, policy: RoundPolicy
+    ) -> None:
         self._state, self._roster, self._policy = state, roster, policy
         self._schedule, self._selection = settings.schedule, settings.selection
         self._select = choose("selection.name", settings.selection.name, SELECTORS)

@@ -1,1 +1,0 @@
-"""The default preset against FedAvg and central training, given the same client work."""
