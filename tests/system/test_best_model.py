@@ -44,6 +44,16 @@ def test_one_sites_scores_do_not_pick_the_model_for_all(lab):
     assert server.status()["ended"] == "round 12 was the last"
 
 
+def test_a_score_that_falls_because_its_data_has_grown_keeps_the_last_model(lab):
+    settings = {"evaluation.every": 1, "averaging.decay": 0, "optimizer.momentum": 0}
+    server = lab.server(three, "--rounds", 6, settings=settings)
+
+    def evaluate(model):
+        return (100, {"loss": 1}) if model.w[0] < 4 else (110, {"loss": 2})
+
+    assert server.client("a", three, adding(1), evaluate=evaluate).result()["w"][0] == 7
+
+
 def write_table(path, rows, rng):
     """About 4% are positive. Returns which."""
     columns = rng.normal(size=(rows, 8))

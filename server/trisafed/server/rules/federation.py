@@ -242,12 +242,8 @@ class Federation:
         present = (member for name, member in members.items() if name in self._roster.able)
         timed = list(islice(present, _TIMED_CLIENTS))
         length = task_length(timed, self.state)
-        return [
-            replace(
-                t, length=length, seconds=training_seconds(length, members.get(t.client), timed)
-            )
-            for t in tasks
-        ]
+        seconds = (training_seconds(length, members.get(name), timed) for name in names)
+        return [replace(task, length=length, seconds=next(seconds)) for task in tasks]
 
     def _task(self, task_id: int, name: str, now: float) -> Task:
         client = self.present[name]
@@ -271,10 +267,9 @@ class Federation:
         refused = {name for name, member in members.items() if member.refused}
         since = self.state.version - _MISSED_ROUNDS
         overdue = {name for name, task in self._roster.training.items() if task.version < since}
+        limited = {name for name, member in members.items() if member.limited}
         names = {
-            "The guard was limiting the updates of {}. To stop that: weighting.guard=false.": {
-                n for n, m in members.items() if m.limited
-            },
+            "The guard was limiting the updates of {}. See weighting.guard.": limited,
             "The last update of {} was refused.": refused,
             "The last rounds went without {}, whose task was overdue.": overdue - uncounted,
             "The model holds nothing from {}, from whom no update came.": uncounted - refused,

@@ -11,7 +11,8 @@ from trisafed.server.rules.guard import believed
 from trisafed.server.rules.state import State
 from trisafed.server.rules.weighting import mean_metrics
 
-_MORE_DATA = 1.25  # times the examples; scores that differ by more are not compared
+_MORE_DATA = 1.25  # times the best score's examples, from which a score replaces it
+_SAME_DATA = 0.02
 _DECLINING_SCORES = 2
 _WHOLE_FLEET = 0.9
 _CLEARLY = 0.05  # of the best score
@@ -144,7 +145,9 @@ class Scoreboard:
 
     def _is_clearly_worse(self, score: Score, best: Score) -> bool:
         metric = self.metric(score)
-        is_comparable = best.examples / _MORE_DATA <= score.examples and metric in best.metrics
+        # A newcomer's data, or new data, makes the score worse and the model better.
+        is_same_data = math.isclose(score.examples, best.examples, rel_tol=_SAME_DATA)
+        is_comparable = is_same_data and score.clients == best.clients and metric in best.metrics
         # The direction of any other metric is a guess, which must not pick the model.
         is_known = metric in ("accuracy", "loss") or self._evaluation.goal
         if not (is_comparable and is_known and metric in score.metrics):

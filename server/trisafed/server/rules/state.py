@@ -41,9 +41,7 @@ class Member:
     work: Work = field(default_factory=Work)
     took: float = 0  # seconds from grant to arrival
     norms: dict[Section, float] = field(default_factory=dict)
-    first_norms: dict[Section, float] = field(
-        default_factory=dict
-    )  # before a fault could sway them
+    first_norms: dict[Section, float] = field(default_factory=dict)  # which no fault has swayed
     peak_norm: float = 0
     sketch: tuple[float, ...] = ()
     overheads: tuple[float, ...] = ()  # of its last few tasks: the seconds not spent on steps
