@@ -67,6 +67,11 @@ def test_a_slow_site_holds_nobody_up_at_first_and_is_in_every_round_at_last():
     assert closed[3].damping == pytest.approx(3.5 / 4)
 
 
+def test_a_late_update_alone_closes_no_round():
+    closed = play({"a": (100, lambda _: 10), "b": (100, lambda _: 14)}, 100)
+    assert list(map(names, closed[:4])) == ["a", "ab", "a", "ab"]
+
+
 def test_a_round_of_hundreds_closes_on_time_too():
     sites = {f"{n:03}": (10, lambda _, n=n: 8 if n < 200 else 20) for n in range(300)}
     (closed,) = play(sites, 12, **{"schedule.concurrency": None})

@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from statistics import median_high
+from typing import NamedTuple
 
 from trisafed.common.settings import Selection, Settings
 from trisafed.server.rules.facts import Task
@@ -19,6 +20,18 @@ _GRACE = 1.25
 _LOOKS_IN_A_ROUND = 100
 _OVERDUE = 3  # times as long as a task should take
 _SLACK_SECONDS = 1  # any process can be held up for so long
+
+
+class _End(NamedTuple):
+    at: float  # when a task's update came, or is given up on
+    examples: float
+    is_on_time: bool
+
+
+def _when_in(share: float, ends: Sequence[_End]) -> float:
+    """When this share of the examples is in. The ends are in order."""
+    totals = list(accumulate(end.examples for end in ends))
+    return ends[bisect_left(totals, share * totals[-1])].at
 
 
 class RoundPolicy:
@@ -76,14 +89,15 @@ class DeadlinePolicy(RoundPolicy):
         return min(self._worked_out[1], super().deadline())
 
     def _enough_have_answered(self) -> float:
-        ends = sorted(self._ends())
-        totals = list(accumulate(examples for _, examples in ends))
-        end, _ = ends[bisect_left(totals, self._share() * totals[-1])]
+        ends, share = sorted(self._ends()), self._share()
+        # Late updates alone would overshoot, and closing on them would make the others late too.
+        on_time = [end for end in ends if end.is_on_time]
+        end = max(_when_in(share, ends), _when_in(share, on_time or ends))
         began = max(self._state.opened, min(task.at for task, _ in self._state.buffer))
         # Those who are nearly done are worth a moment more.
         length = max(task.length for task, _ in self._state.buffer)
         enough = began + _GRACE * max(end - began, length)
-        return min(enough, ends[-1][0])
+        return min(enough, ends[-1].at)
 
     def slots_taken(self, contributors: int) -> int:
         return 0 if self.unheard() & self._roster.free else contributors
@@ -99,7 +113,7 @@ class DeadlinePolicy(RoundPolicy):
 
     def coverage(self) -> float:
         arrived = sum(self._examples(task.client, 1) for task, _ in self._state.buffer)
-        return min(1, arrived / sum(examples for _, examples in self._ends()))
+        return min(1, arrived / sum(end.examples for end in self._ends()))
 
     def _share(self) -> float:
         state = self._state
@@ -109,19 +123,18 @@ class DeadlinePolicy(RoundPolicy):
         is_contested = any(state.members[task.client].limited for task, _ in state.buffer)
         return _SETTLING_SHARE if is_contested or self._limits.is_settling() else _EARLY_SHARE
 
-    def _ends(self) -> Iterator[tuple[float, float]]:
-        """For each task, when its update came or is given up on, and the examples behind it."""
-        buffer = self._state.buffer
+    def _ends(self) -> Iterator[_End]:
+        buffer, version = self._state.buffer, self._state.version
         usual = median_high(update.examples for _, update in buffer)
         slowest = max(update.at - task.at for task, update in buffer)
         for task, update in buffer:
-            yield update.at, self._examples(task.client, usual)
+            yield _End(update.at, self._examples(task.client, usual), task.version == version)
         for task in self._roster.training.values():
             examples = self._examples(task.client, usual)
             expected = self._expected(task, slowest, examples / usual)
             due = task.at + _OVERDUE * expected + _SLACK_SECONDS
             if due > self._state.opened:  # or an earlier round has given up on it
-                yield due, examples
+                yield _End(due, examples, task.version == version)
 
     def _expected(self, task: Task, slowest: float, times_the_data: float) -> float:
         if took := self._state.members[task.client].took:
