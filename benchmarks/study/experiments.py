@@ -59,10 +59,8 @@ def race(data, fleet, tuned):
 
 def against_rivals(data):
     fashion = data["fashion-mnist"]
-    plain = {"schedule.equal_time": False, "train.label_prior": False}
-    field = _default_with({"default": {}, "default, plain loop": plain})
     long = _scenario("default", fashion, seconds=300)
-    yield "default", Experiment(long, field | rivals.tuned_for_whole_passes())
+    yield "default", Experiment(long, {"default": DEFAULT} | rivals.tuned_for_whole_passes())
     yield "search-whole-passes", search(data, "default", 200, rivals.WHOLE_PASSES)
 
 
@@ -94,12 +92,11 @@ def paper(data):
     full = _scenario("paper", data["fashion-mnist"])
     yield "paper", Experiment(full, rows("paper-ie", "paper-ln", "fedavg"), (0,))
     yield "paper-stored", Experiment(full, rows("paper-stored"), (0,))
-    yield "paper-default", Experiment(full, rows("trisafed"))
     alone = rows("fedprox", "fedasync", "ica", "mlu", "twf", "iwe-ie", "iwe-ln")
     yield "paper-alone", Experiment(full.changed(rounds=150), alone, (0,))
     for name in ("mnist", "cifar10"):  # with the demo's CNN, which is 20 times less work
         short = _scenario(f"paper-{name}", data[name], rounds=80, model="", score_examples=500)
-        yield f"paper-{name}", Experiment(short, rows("paper-ie", "fedavg", "trisafed"), (0,))
+        yield f"paper-{name}", Experiment(short, rows("paper-ie", "fedavg"), (0,))
 
 
 def basic(data):

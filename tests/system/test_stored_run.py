@@ -119,3 +119,16 @@ def test_what_format_2_held_back_of_a_late_update_counts_once(lab):
         if task.round == 8:
             break
         task.submit(examples=1)
+
+
+def test_format_3_resumes_with_its_momentum(lab):
+    shutil.copytree(ROOT / "tests/fixtures/format-3", lab.folder / "state")
+    # The rounds' changes were 1, 2, √2, 0 and 1, and momentum added 0, 1, 1.609, 1.207 and 1.655.
+    weights = []
+    server, model = lab.server(vector), vector()
+    for task in Client(model=model, **server.access("a")):
+        weights.append(model.w[0].item())
+        task.submit(examples=1)
+        if task.round == 7:
+            break
+    assert weights == pytest.approx([10.88613, 10.88613 + 0.75 * 1.65533], rel=1e-3)
