@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 from trisafed.cli import process
-from trisafed.cli.commands import access, demo, deploying, observing, running, simulating, steering
+from trisafed.cli.commands import (
+    access,
+    demo,
+    deploying,
+    observing,
+    running,
+    simulating,
+    steering,
+    storing,
+)
 
 app = typer.Typer(
     help="Asynchronous federated learning for PyTorch.",
@@ -16,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for family in (demo, running, access, observing, steering, deploying, simulating):
+for family in (demo, running, access, observing, steering, storing, deploying, simulating):
     app.add_typer(family.app)
 
 

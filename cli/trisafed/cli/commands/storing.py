@@ -1,0 +1,5 @@
+"""Commands that check, copy and put back a state folder."""
+
+import typer
+
+app = typer.Typer()
