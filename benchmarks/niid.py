@@ -8,10 +8,13 @@ from functools import cache
 from statistics import fmean
 
 import numpy as np
+import torch
 from torch import nn
 
+from trisafed.common.data.examples import select
 from trisafed.common.models import channels_last
 from trisafed.common.settings import Data
+from trisafed.common.supervised import score
 from trisafed.simulator import Machines, Problem, Scenario, simulate
 from trisafed.simulator.comparison import spread
 from trisafed.simulator.problem import load_data
@@ -19,6 +22,7 @@ from trisafed.simulator.repeatable import seed_all
 from trisafed.simulator.workers import workers
 
 SITES = CLASSES = 10
+HELD_OUT = 2000  # training examples, by which the default chooses its model
 # Flower's baseline: the best round of FedAvg, FedProx, SCAFFOLD or FedNova, after 500 epochs.
 PUBLISHED = {
     "IID": 89.4,
@@ -66,11 +70,21 @@ class Worker:
 
     def play(self, data, split, epochs, seed):
         train, test, _ = self._load(data, None, Data(), "test")
-        sites = deal(train.targets.numpy(), split, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        held, kept = torch.from_numpy(rng.permutation(len(train))).tensor_split([HELD_OUT])
+        train, validation = select(train, kept), select(train, held)
+        sites = deal(train.targets.numpy(), split, rng)
         seed_all(seed)
-        scenario = Scenario(devices=SITES, score_every=1e6)  # the final model alone is scored
+
+        def evaluate(model, data):
+            """The server knows no metric named `reported`, so the test data decides nothing."""
+            count, metrics = score(model, data)
+            return count, metrics | {"reported": 100 * score(model, test)[1]["accuracy"]}
+
+        # An epoch takes about 7 s, so there are fewer scores than the published 50.
+        scenario = Scenario(devices=SITES, score_every=epochs / 4, score_examples=HELD_OUT)
         settings = scenario.settings_for(overrides={"stop.epochs": epochs})
-        problem = Problem(lenet(), train, test, sites=sites)
+        problem = Problem(lenet(), train, validation, evaluate=evaluate, sites=sites)
         return simulate(
             scenario, settings, seed=seed, problem=problem, machines=Machines(workers=1)
         )
@@ -83,17 +97,19 @@ def main():
     parser.add_argument("--epochs", type=float, default=50)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
-    print("| split | best published, % | default, % | MB |\n|---|---|---|---|")
+    print("| split | published, % | best score, % | delivered, % | MB |\n|---|---|---|---|---|")
     with workers(Worker, Machines(), len(options.splits) * len(options.seeds)) as submit:
         answers = {
             split: [submit("play", options.data, split, options.epochs, s) for s in options.seeds]
             for split in options.splits
         }
         for split, runs in answers.items():
-            finals = [run.result().final for run in runs]
-            accuracy = spread([100 * final.metrics["accuracy"] for final in finals], ".1f")
-            megabytes = fmean(final.traffic for final in finals) / 1e6
-            print(f"| {split} | {PUBLISHED[split]} | {accuracy} | {megabytes:.0f} |", flush=True)
+            results = [run.result() for run in runs]
+            best = [max(p.metrics["reported"] for p in (*r.curve, r.final)) for r in results]
+            delivered = [result.final.metrics["reported"] for result in results]
+            megabytes = fmean(result.final.traffic for result in results) / 1e6
+            scores = f"{spread(best, '.1f')} | {spread(delivered, '.1f')}"
+            print(f"| {split} | {PUBLISHED[split]} | {scores} | {megabytes:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`trisafed predict`: an exported model on new rows or images."""
 
 import csv
+import json
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from trisafed.common.model_file import load_model_file
 from trisafed.common.models import build_model, built_in_for
 from trisafed.common.supervised import predict
 from trisafed.common.text import spreadsheet_text
+from trisafed.server.export import describe_missing_layers
 
 _BATCH = 1024
 
@@ -37,6 +39,8 @@ def _load(weights: Path, model_spec: str | None) -> tuple[nn.Module, Schema]:
     if not weights.is_file():
         raise TrisaFedError(f"{weights} is not a file; `trisafed export` writes the model to one")
     state, metadata = load_model_file(weights)
+    if "local" in metadata:
+        raise TrisaFedError(describe_missing_layers(weights, json.loads(metadata["local"])))
     try:
         schema = Schema.model_validate_json(metadata["schema"])
     except (KeyError, ValidationError) as error:

@@ -1,9 +1,11 @@
 """What training did to the model, as an update."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from trisafed.client.binding import Binding
 from trisafed.client.replica import Replica
@@ -44,6 +46,14 @@ class Encoder:
             labels=len(census.counts) if census.counts else None,
             metrics=metrics,
             parts=parts,
+        )
+
+    def has_trained(self, local_before: Mapping[str, Tensor]) -> bool:
+        """Whether the task changed any weight. Running statistics change without training."""
+        trained = (index for index, group in enumerate(self._layout) if group.role is Role.TRAINED)
+        return any(map(self._has_changed, trained)) or any(
+            tensor.requires_grad and not torch.equal(tensor.cpu(), local_before[name])
+            for name, tensor in self._binding.named(Role.LOCAL).items()
         )
 
     def chunks(self, header: pb.UpdateChunk.Header, header_alone: bool = False) -> Iterator[bytes]:

@@ -28,6 +28,10 @@ class Inertia:
         )
         return max(shares, default=0)
 
+    @property
+    def saw_a_step(self) -> bool:
+        return bool(self._seen)
+
     def note(self, optimizer: Optimizer) -> None:
         momentum, steps = self._seen.get(id(optimizer)) or (_momentum_held(optimizer), 0)
         self._seen[id(optimizer)] = momentum, steps + 1

@@ -29,7 +29,7 @@ class Task:
         message: pb.Task,
         replica: Replica,
         census: Census,
-        submit: Callable[[int, dict[str, float], pb.Work], bool],
+        submit: Callable[[int, dict[str, float], pb.Work, float], bool],
         skip: Callable[[], None],
         cursors: list[Cursor],
         parameters: Callable[[], list[Tensor]],
@@ -82,7 +82,7 @@ class Task:
         self._answer()
         work = self.meter.work(self._passes_made(count))
         work.inertia = self._inertia.share
-        return self._submit(count, numbers, work)
+        return self._submit(count, numbers, work, 1 if self._inertia.saw_a_step else work.passes)
 
     def skip(self) -> None:
         """Decline. The server asks again later."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trisafed.client.batches import Cursor
 from trisafed.client.binding import Binding
+from trisafed.client.change_watch import ChangeWatch
 from trisafed.client.connection import Closed, Connection
 from trisafed.client.encoder import Encoder
 from trisafed.client.link import Link
@@ -23,7 +24,7 @@ from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Role
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.common.protocol import layout_from_proto
-from trisafed.common.results import plain_score
+from trisafed.common.results import score_with
 from trisafed.common.supervised import Evaluate
 from trisafed.common.tensors import describe
 
@@ -47,6 +48,7 @@ class Visit:
         self._reported: pb.Report | None = None
         self._census_rest = _CENSUS_SECONDS
         self._cursors: list[Cursor] = []
+        self._watch = ChangeWatch()
         self.link = Link(
             connection, describe(model), evaluate is not None, partial(self._fetch, final=True)
         )
@@ -156,10 +158,16 @@ class Visit:
         examples: int,
         metrics: dict[str, float],
         work: pb.Work,
+        share: float,
     ) -> bool:
         trained_on = census if census.examples else Census(examples)
         told = (Census(), 1, {}) if self._is_private else (census, examples, metrics)
         header = self._encoder.begin(task, *told)
+        try:
+            self._watch.note(self._encoder.has_trained(local_before), share)
+        except TrisaFedError:
+            self.link.send(pb.ClientMessage(skip=pb.Skip(task=task.id)))
+            raise
         header.report.CopyFrom(self._report(trained_on))
         if not self._is_private:
             header.work.CopyFrom(work)
@@ -193,11 +201,6 @@ class Visit:
         self._replica.load()
         if self._evaluate is None or self._is_private:
             return
-        modes = [(module, module.training) for module in self._model.modules()]
-        self._model.eval()
-        result = self._evaluate(self._model)
-        for module, training in modes:  # the user's loop may set its modes only once
-            module.training = training
-        examples, metrics = plain_score(result)
+        examples, metrics = score_with(self._evaluate, self._model)
         score = pb.Score(round=round_number, examples=examples, metrics=metrics)
         self.link.send(pb.ClientMessage(score=score))

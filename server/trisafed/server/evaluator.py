@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from trisafed.common.layout import Array, Layout
-from trisafed.common.results import plain_score
+from trisafed.common.results import score_with
 from trisafed.common.supervised import Evaluate
 from trisafed.common.tensors import tensors_by_group, write_group
-from trisafed.server.rules.claims import usable_metrics
 
 
 @dataclass(frozen=True)
@@ -29,5 +28,4 @@ class Evaluator:
         self.module.load_state_dict(state, strict=False)  # extra state in it is only a copy
         scripted = isinstance(self.module, torch.jit.ScriptModule)  # these take no hooks
         with nullcontext() if scripted else self.module.register_forward_pre_hook(before_batch):
-            examples, metrics = plain_score(self.evaluate(self.module))
-        return examples, usable_metrics(metrics)
+            return score_with(self.evaluate, self.module)

@@ -14,7 +14,8 @@ from trisafed.common.settings import Settings
 from trisafed.server.network.downloads import Edition, Publisher
 from trisafed.server.network.peer import Peer
 from trisafed.server.reporting.narration import describe_score
-from trisafed.server.rules.scores import Score, Scoreboard, Survey
+from trisafed.server.rules.scoreboard import Scoreboard
+from trisafed.server.rules.scores import Score, Survey, server_score
 from trisafed.server.storage.run import Run
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ class Scoring:
         started = time.monotonic()
         layout = self._run.model.layout
         examples, metrics = evaluator.score(layout, pinned.weights, self._cancel_if_closed)
-        score = Score(pinned.round, pinned.seconds, "server", examples, metrics)
+        score = server_score(pinned.round, pinned.seconds, examples, metrics)
         return score, time.monotonic() - started
 
     def _cancel_if_closed(self, *_: object) -> None:
@@ -182,8 +183,12 @@ class Scoring:
         settled = bool(self._run.state.ended and self._run.state.ended.deliver_best)
         is_best = self.board.is_best(score) and not settled
         self._run.store_score(score, pinned.weights if is_best else None)
-        if not settled:
-            self.board.record(score)
-        log.info(describe_score(score))
-        if (metric := self.board.metric(score)) not in score.metrics:
-            log.warning("this score has no usable '%s', so it cannot count as the best", metric)
+        log.log(logging.WARNING if score.unusable else logging.INFO, describe_score(score))
+        if settled:
+            return
+        asked = self.board.question
+        self.board.record(score)
+        if not self.final:
+            self.board.require_answer()
+        if self.board.question not in ("", asked):
+            log.warning("this score cannot choose the best model: %s", self.board.question)

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from trisafed.client.change_watch import ChangeWatch
 from trisafed.client.statistics import Census, Reporter
 from trisafed.common.errors import Refused, TrisaFedError
 from trisafed.common.layout import Array
@@ -41,6 +42,7 @@ class _Device:
     held: frozenset[bytes] = frozenset()
     trained_on: Census | None = None
     positions: list[int] = field(default_factory=list)
+    watch: ChangeWatch = field(default_factory=ChangeWatch)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,9 @@ class Engine:
         self._now, self._bytes_up, self._bytes_down, self._failures = 0.0, 0, 0, 0
         self._idle_switches = 0
         self._most_failures = max(_FAILURES_IN_A_ROW, _FAILURES_FOR_EACH_SLOT * stage.slots)
-        self._curve = Curve(stage.hub, stage.scenario, stage.settings, stage.submit, stage.tests)
+        self._curve = Curve(
+            stage.hub, stage.scenario, stage.settings, stage.submit, stage.tests, stage.lockers
+        )
 
     def run(self) -> tuple[Result, list[Array]]:
         """The result, and the final model."""
@@ -87,10 +91,12 @@ class Engine:
             for fact in facts:
                 self._carry_out(fact)
         model, weights = self._curve.finish(self._point(), state.ended.deliver_best)
+        board = self._curve.board
         members = [state.members.get(device.name) for device in self._devices]
         result = Result(
             ended=state.ended.reason,
-            metric=self._curve.deciding_metric(model),
+            metric=board.metric(model) or next(iter(model.names), "loss"),
+            question=board.question_about(model, with_target=True),
             goal=self._stage.settings.evaluation.goal,
             final=replace(self._point(), metrics=model.metrics),
             curve=self._curve.points,
@@ -232,6 +238,7 @@ class Engine:
             self._census(device),
             stage.lockers.take(device.number),
             device.positions,
+            device.watch,
             self._fleet.training_seconds(device.number, 1, rng),
             stage.scenario.attack if device.number in self._fleet.attackers else None,
             seed,
@@ -247,7 +254,7 @@ class Engine:
 
     def _send(self, device: _Device, census: Census, answer: Future[Upload], passed: float) -> None:
         upload = answer.result()
-        device.positions = upload.positions
+        device.positions, device.watch = upload.positions, upload.watch
         seconds = max(0, upload.seconds - passed)
         seconds += self._fleet.upload_seconds(device.number, sum(map(len, upload.chunks)))
         self._unless_off(device, seconds, partial(self._deliver, device, census, upload))

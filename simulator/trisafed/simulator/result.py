@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from statistics import pstdev
 from typing import Any
 
-from trisafed.server.rules.scores import sign_of
+from trisafed.common.errors import TrisaFedError
+from trisafed.server.rules.metrics import sign_of
 
 _HELD_FOR = 3  # scores in a row
 _LAST_SHARE = 0.2
@@ -37,6 +38,7 @@ class Result:
     discarded: int  # tasks lost to drop-outs, or refused
     epsilon: float | None
     model_round: int  # the last round, or the best one if a score ended the run
+    question: str = ""  # what has to be settled before a target can be applied to the metric
 
     @property
     def scores(self) -> list[Point]:
@@ -47,6 +49,8 @@ class Result:
         """The first score from which the target held for three in a row, or to the end."""
         if target is None:
             return None
+        if self.question:
+            raise TrisaFedError(f"cannot tell whether the target was reached: {self.question}")
         sign = sign_of(self.metric, self.goal)
         curve = [point for point in self.scores if point.seconds >= after]
         good = [

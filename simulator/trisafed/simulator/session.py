@@ -8,10 +8,10 @@ from pathlib import Path
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import check_writable
-from trisafed.common.model_file import save_model_file
 from trisafed.common.settings import Settings
 from trisafed.common.supervised import size_of
-from trisafed.common.tensors import describe, to_state_dict
+from trisafed.common.tensors import describe
+from trisafed.server.export import save_global_model
 from trisafed.server.learning.planning import plan_layout, read_weights
 from trisafed.server.rules.facts import Fact
 from trisafed.simulator.device import Player
@@ -71,11 +71,15 @@ def simulate(
                 on_fact,
             )
             result, weights = Engine(stage).run()
+    if result.metric not in result.final.metrics:
+        log.warning("the final score has no usable '%s'", result.metric)
+    if settings.evaluation.metric and result.question:
+        log.warning("no score could choose the best model: %s", result.question)
     if not result.final.round:
         log.warning("no round closed in %g s, so the model is untrained", result.final.seconds)
     if save:
         metadata = {"schema": problem.schema.model_dump_json()} if problem.schema else {}
-        save_model_file(save, to_state_dict(layout, weights), metadata)
+        save_global_model(save, layout, weights, metadata)
     return result
 
 

@@ -17,7 +17,7 @@ from trisafed.server.host import Host
 from trisafed.server.network.gate import Call, Context, Gate
 from trisafed.server.network.messages import report_from_proto
 from trisafed.server.network.peer import Peer
-from trisafed.server.rules.claims import MAX_EXAMPLES, require_between, usable_metrics
+from trisafed.server.rules.claims import MAX_EXAMPLES, require_between
 from trisafed.server.worker import Worker
 
 _PROBE_SECONDS = 5
@@ -115,7 +115,7 @@ class Presence:
             case "score":
                 score = message.score
                 require_between("a score's example count", score.examples, 0, MAX_EXAMPLES)
-                answer = (peer.name, score.round, score.examples, usable_metrics(score.metrics))
+                answer = (peer.name, score.round, score.examples, dict(score.metrics))
                 await self._worker.call(coordinator.scoring.answer, *answer)
             case "probe":
                 stream.answered.set()

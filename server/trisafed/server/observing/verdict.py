@@ -10,7 +10,7 @@ from trisafed.common.text import listed
 from trisafed.server.observing.causes import causes, is_blocked, is_paused
 from trisafed.server.observing.history import Curve, History
 from trisafed.server.observing.record import SOURCES, Json, Record, summarize
-from trisafed.server.rules.scores import sign_of
+from trisafed.server.rules.metrics import sign_of
 
 _RECENT_ROUNDS = 50
 _NOTICEABLE = 0.005  # of the range that the metric has covered

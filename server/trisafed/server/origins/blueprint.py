@@ -33,6 +33,11 @@ class Blueprint:
         self._source = open_source(data, label=label, split="test") if data else None
         if (self._source or evaluate) and module is None and not self._spec:
             raise TrisaFedError("to score a model the server needs its code: --model pkg.mod:build")
+        if (self._source or evaluate) and settings.layers.local:
+            raise TrisaFedError(
+                "the server cannot score a model with layers.local, since those layers never leave"
+                " the sites; leave out --eval-data or `evaluate`, and let the clients score it"
+            )
         self.schema: Schema | None = None
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from trisafed.common.layout import Layout, Role, TensorSpec
-from trisafed.common.text import byte_count, metric_list
+from trisafed.common.text import byte_count, listed, metric_list
 from trisafed.server.observing.logs import Told
 from trisafed.server.observing.record import describe_privacy, summarize
 from trisafed.server.rules.facts import RoundClosed
@@ -40,14 +40,18 @@ def describe_score(score: Score) -> str:
 
 
 def _score_in_words(score: Score) -> str:
-    if score.source == "server":
-        return f"score of round {score.round}: {metric_list(score.metrics)}"
-    spreads = ", ".join(
-        f"{key} {score.metrics[key]:.4g} ± {spread.deviation:.2g}"
-        f" ({spread.low:.4g} to {spread.high:.4g})"
-        for key, spread in score.spread.items()
-    )
-    return f"score of round {score.round} on {score.clients} client(s): {spreads}"
+    where, parts = "", [metric_list(score.metrics)]
+    if score.source == "clients":
+        where = f" on {score.clients} client(s)"
+        parts = [
+            f"{key} {score.metrics[key]:.4g} ± {spread.deviation:.2g}"
+            f" ({spread.low:.4g} to {spread.high:.4g})"
+            + f" on {spread.clients} of them"
+            * (spread.clients < score.clients)
+            for key, spread in score.spread.items()
+        ]
+    parts += (f"{key} is not finite at {listed(names)}" for key, names in score.unusable.items())
+    return f"score of round {score.round}{where}: {', '.join(filter(None, parts))}"
 
 
 def describe_layout(layout: Layout) -> str:

@@ -268,7 +268,9 @@ class Federation:
         since = self.state.version - _MISSED_ROUNDS
         overdue = {name for name, task in self._roster.training.items() if task.version < since}
         limited = {name for name, member in members.items() if member.limited}
+        idle = {name for name, m in members.items() if m.stood_still}
         names = {
+            "The last update of {} changed no weight.": idle,
             "The guard was limiting the updates of {}. See weighting.guard.": limited,
             "The last update of {} was refused.": refused,
             "The last rounds went without {}, whose task was overdue.": overdue - uncounted,

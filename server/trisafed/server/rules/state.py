@@ -55,6 +55,11 @@ class Member:
     def is_heard(self) -> bool:
         return self.answered or self.updates > 0
 
+    @property
+    def stood_still(self) -> bool:
+        """Whether its last update is known to have changed no weight, after a whole pass."""
+        return bool(self.norms) and self.work.passes >= 1 and not trained_norm(self.norms)
+
 
 @dataclass
 class State:
