@@ -33,8 +33,17 @@ def share(client, weight=1, **fields):
     return usual | {"client": client, "weight": weight} | fields
 
 
+def rollback(to):
+    return {"shares": [], "cause": f"rollback to round {to}", "restores": to}
+
+
+def url_of(server):
+    return server.wait_for_log(r"dashboard: ([^\s\"]+)")[1]
+
+
 def write_run(state, rounds, clients=(), **sections):
-    """Each round is a dict of the fields that matter, and perhaps a `score`.
+    """Each round is a dict of the fields that matter, perhaps a `score`, and its other fields as
+    `scored`.
 
     A round takes a second. The model has 400 shallow bytes, and deep layers of 600 and 3,000.
     """
@@ -55,8 +64,11 @@ def write_run(state, rounds, clients=(), **sections):
         for number, fields in enumerate(rounds, 1):
             when = {"round": number, "seconds": number}
             if score := fields.get("score"):
-                record = when | {"source": "server", "metrics": score}
-                database.add_score("server", number, json.dumps(record))
+                record = when | {"source": "server", "examples": 100, "metrics": score}
+                record |= fields.get("scored", {})
+                database.add_score(record["source"], number, json.dumps(record))
+            if "restores" in fields:
+                database.set("undone", number - 1)
             closed = when | {"at": number, "cause": "count", "damping": 1, "activated": []}
             closed |= {"metrics": {}, "bytes_up": 100 * number, "bytes_down": 300 * number}
             database.add_round(number, json.dumps(closed | {"shares": [share("a")]} | fields))

@@ -1,43 +1,14 @@
 """The dashboard in a real Chromium."""
 
 import re
-import shutil
 import signal
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.harness import PATIENCE, wait_for
 from tests.models import adding, three
 from tests.watching import dashboard_of, get, share, view, write_run
-
-expect.set_options(timeout=PATIENCE * 1000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("the dashboard's browser tests need chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser):
-    """The page must raise no error, break no rule of its policy, and ask no other host."""
-    page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
-
-    def visit(url):
-        own = url.partition("?")[0]
-        page.on("request", lambda asked: asked.url.startswith(own) or faults.append(asked.url))
-        assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
-        return page
-
-    yield visit
-    page.close()
-    assert not faults
 
 
 @pytest.mark.parametrize("silence", [1000, 3], ids=["while connected", "after the keepalive"])
@@ -98,7 +69,9 @@ def test_a_large_private_run_is_paged_and_its_text_stays_text(lab, visit):
                 "restores": 59990,
                 "epsilon": 3,
             }
-        update = share(f"site-{n % 2000}", began=n - 0.9, arrived=n - 0.1)
+        update = share(
+            f"site-{n % 2000}", 1e-6 if n % 2000 == 5 else 1, began=n - 0.9, arrived=n - 0.1
+        )
         score = {markup: 1000 if n == 31_410 else 1} if n % 10 == 0 else None
         return {"shares": [update], "score": score, "epsilon": n / 20_000}
 
@@ -123,3 +96,17 @@ def test_a_large_private_run_is_paged_and_its_text_stays_text(lab, visit):
     expect(page.locator("#timeline .rollback")).to_have_count(1)
     expect(page.locator("#timeline rect.training")).to_have_text("site-1999: training for 0.8 s")
     assert page.locator("main img").count() == 0
+
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#search")).to_have_value("site-1999")
+    expect(page.locator("#client-range")).to_have_text("1–1 of 1")
+    expect(page.locator("#rounds td").first).to_have_text("60,001")
+    page.fill("#search", "site-5")
+    expect(page.locator("#clients td.share").first).to_have_text("<0.01%")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.locator("#clients td").last.scroll_into_view_if_needed()
+    assert page.locator("#clients").evaluate("table => table.scrollLeft") > 400
+    expect(page.locator("#clients td").first).to_be_in_viewport(ratio=1)
+    page.wait_for_function("() => document.documentElement.scrollWidth === 390")

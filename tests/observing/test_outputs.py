@@ -14,13 +14,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tests.harness import PATIENCE, wait_for
 from tests.models import adding, three
 from tests.observing.test_record import samples
-from tests.watching import dashboard_of, get, view, write_run
+from tests.watching import dashboard_of, get, url_of, view, write_run
 from trisafed.cli.main import main
 from trisafed.server.observing.connections import MOST_CONNECTIONS
-
-
-def url_of(server):
-    return server.wait_for_log(r"dashboard: ([^\s\"]+)")[1]
 
 
 def points(logs, tag):
@@ -59,13 +55,13 @@ def test_every_output_tells_the_same_story_across_a_restart(lab):
 
     url, token = url_of(second), first.state / "dashboard.token"
     assert url_of(first).endswith(f"?token={token.read_text().strip()}")
-    assert urlsplit(url).query == urlsplit(url_of(first)).query
+    assert url == url_of(first)
     assert (urlsplit(url).hostname, token.stat().st_mode & 0o777) == ("127.0.0.1", 0o600)
     curve = view(url)["curves"]["training"]
     assert list(zip(curve["round"], curve["series"]["metric:loss"]["mean"], strict=True)) == losses
     second.wait_for_client("a", state="gone", updates=5)
     (lane,) = view(url)["timeline"]["lanes"]
-    assert [state for *_, state in lane["spans"] if state != "gone"] == [
+    assert [state for _, _, state, _ in lane["spans"] if state != "gone"] == [
         "training",
         "uploading",
     ] * 5
@@ -86,7 +82,9 @@ def test_every_output_tells_the_same_story_across_a_restart(lab):
     second.kill()
     assert lab.run("tensorboard", second.state, logs).wait() == 0
     assert points(logs, "training/loss") == losses
-    assert urlsplit(dashboard_of(lab, second.state)).query == urlsplit(url).query
+    assert dashboard_of(lab, second.state) == url
+    beside = dashboard_of(lab, second.state)  # which finds that port taken
+    assert beside != url and view(beside)["summary"]["round"] == 5
 
 
 def test_curves_follow_a_run_that_was_restored_from_a_backup(lab):
@@ -129,7 +127,7 @@ def test_nothing_of_the_run_is_served_without_the_token(lab):
     for path in ("", "api/run", "metrics", "run.db"):
         assert [refusal(url, path, token) for token in ("", "wrong", "é", url[-31:])] == [401] * 4
     assert [refusal(url, path) for path in ("run.db", "../web.py", "index.html")] == [404] * 3
-    for query in ("page=-1", "span=100000", "sort=secret", f"last={2**70}"):
+    for query in ("page=-1", "span=100000", "sort=secret", f"last={2**70}", "wait=60"):
         assert refusal(url, f"api/run?{query}") == 400
 
 

@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import random
 import shutil
 from contextlib import closing
 
@@ -11,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness import ROOT, bound_by_modes
-from tests.watching import dashboard_of, get, share, view, write_run
+from tests.watching import dashboard_of, get, rollback, share, view, write_run
 from trisafed.cli.status import render_status
 from trisafed.server.observing.dashboard import Dashboard, Query
 from trisafed.server.observing.prometheus import Metrics
@@ -32,10 +31,6 @@ def table(state, updates=False):
 def samples(text):
     families = text_string_to_metric_families(text)
     return {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
-
-
-def rollback(to):
-    return {"shares": [], "cause": f"rollback to round {to}", "restores": to}
 
 
 def test_scope_bytes_and_shares(tmp_path):
@@ -69,30 +64,36 @@ def test_rounds_that_were_undone_are_no_part_of_the_model(tmp_path, ending, shar
     assert table(tmp_path)[2]["cause"] == "rollback to round 1"
 
 
-@pytest.mark.parametrize(
-    ("metric", "curve", "words"),
-    [
-        ("accuracy", lambda n: n / 200, "accuracy has gone from about"),
-        ("accuracy", lambda n: min(n, 20) / 40, "may have converged"),
-        ("accuracy", lambda n: n / 200 if n < 99 else 0.1, "may be too high"),
-        ("rmse", lambda n: 1 - n / 200, "rmse has gone from about"),
-        ("rmse", lambda n: n / 200, "may be too high"),
-    ],
-)
-def test_the_verdict_tells_a_trend_from_noise(tmp_path, metric, curve, words):
-    noise = random.Random(1)
-    rounds = [{"score": {metric: curve(n) + noise.gauss(0, 0.01)}} for n in range(100)]
-    verdict = Dashboard(write_run(tmp_path, rounds)).view(Query())["verdict"]
-    assert words in (verdict["reasons"] or [verdict["detail"]])[0]
+def test_what_rounding_leaves_of_undone_rounds_is_no_share(tmp_path):
+    undone = [{"shares": [share("b", weight)]} for weight in (0.1, 0.2, 0.3)]
+    rounds = [{"shares": [share("a")]}, *undone, rollback(1)]
+    seen = Dashboard(write_run(tmp_path, rounds, ABC)).view(Query())
+    assert [row["share"] for row in seen["clients"]["rows"]] == [1, 0, 0]
 
 
-def test_the_verdict_names_the_client_behind_a_flat_curve(tmp_path):
-    shares = [share("a", 0.1), share("b", 0.9, shrink={"deep": 0.01})]
-    state = write_run(tmp_path, [{"shares": shares, "score": {"loss": 2}}] * 10, ABC)
-    assert Dashboard(state).view(Query())["verdict"]["reasons"] == [
-        "In the last 10 rounds, updates from b were shrunk or not counted.",
-        "b alone had 90% of the weight in the last 10 rounds.",
+def test_a_round_says_in_plain_words_what_closed_it(tmp_path):
+    def asked(names):
+        tasks = [{"id": 0, "client": name, "at": 0} for name in names]
+        return {"cause": "nobody left", "activated": tasks}
+
+    state = write_run(tmp_path, [asked("a"), asked("abc"), {"cause": "timer"}])
+    assert [row["closed_by"] for row in Dashboard(state).view(Query())["rounds"]] == [
+        "its deadline",
+        "all but 2 answering",
+        "all answering",
     ]
+
+
+def test_clients_are_sorted_both_ways_and_keep_their_places(tmp_path):
+    clients = [{"name": n, "task_seconds": s} for n, s in zip("abcd", (2, None, 9, 1), strict=True)]
+    dashboard = Dashboard(write_run(tmp_path, [{}], clients))
+
+    def order(**query):
+        table = dashboard.view(Query(sort="task_seconds", **query))["clients"]
+        return "".join(row["name"] for row in table["rows"]), table["is_in_order"]
+
+    assert (order(), order(descending=True)) == (("dacb", True), ("cadb", True))
+    assert order(keep="b,a,gone") == ("badc", False)
 
 
 def test_privacy_spent_stands_beside_its_budget(tmp_path):
@@ -146,9 +147,9 @@ def test_format_1_opens_whole_and_is_not_written_to(lab):
         ("b", 0.5),
     ]
     assert seen["timeline"]["lanes"][1]["spans"] == [
-        [0.0381, 0.14, "training"],
-        [0.1505, 0.2159, "training"],
-        [0.356, 0.4589, "training"],
+        [0.0381, 0.14, "training", 0.1019],
+        [0.1505, 0.2159, "training", 0.0654],
+        [0.356, 0.4589, "training", 0.1029],
     ]
     assert samples(get(url, "metrics"))["trisafed_bytes_total", "down"] == 3878
     assert [row["bytes_up"] for row in table(state)] == ["342", "688", "1038"]

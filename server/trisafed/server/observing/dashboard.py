@@ -1,49 +1,56 @@
 """All that the dashboard's page shows, cut down to a size that does not depend on the run's."""
 
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from trisafed.server.observing.history import History, Totals
-from trisafed.server.observing.record import STATES, Json, Record, read, summarize
+from trisafed.server.observing import fleet
+from trisafed.server.observing.causes import describe_silence, is_paused
+from trisafed.server.observing.history import History
+from trisafed.server.observing.measures import measures
+from trisafed.server.observing.record import Json, Record, read, summarize
 from trisafed.server.observing.timeline import timeline
-from trisafed.server.observing.verdict import judge, main_metric
+from trisafed.server.observing.verdict import judge
+from trisafed.server.observing.viewers import LONGEST_WAIT
 
-_CLIENTS_A_PAGE = 20
 _ROUNDS_A_PAGE = 10
 _RECENT_ROUNDS = 100
 _SHARES_SHOWN = 6
 _ROLLBACKS_SHOWN = 100
-
-Column = Literal[
-    "name", "state", "examples", "sre", "weight", "staleness", "share", "updates", "error"
-]
+_CLOSED_BY = {"count": "enough updates", "timer": "its deadline", "end": "the run's end"}
 
 
 class Query(BaseModel):
     recent: bool = False
     search: str = Field("", max_length=64)
-    sort: Column | None = None
+    sort: fleet.Column | None = None
+    descending: bool = False
+    keep: str = ""  # the clients that hold their places, with commas, which no name has
     page: int = Field(0, ge=0)
     last: int | None = Field(None, ge=1, lt=2**62)  # the newest round to show, if not the latest
     span: int = Field(30, ge=1, le=300)  # the timeline's rounds
+    viewer: str = Field("", max_length=64)
+    wait: int = Field(0, ge=0, le=LONGEST_WAIT)
 
 
 class Dashboard:
     """For one thread at a time."""
 
     def __init__(self, state: Path) -> None:
-        self._state, self._history = state, History()
+        self._state = state
+        self._history: History | None = None
 
-    def view(self, query: Query) -> Json:
-        with read(self._state) as record:
-            if not self._history.follows(record):
-                self._history = History(record.run)
+    def view(self, query: Query, is_closed: bool = False) -> Json:
+        with read(self._state, is_closed) as record:
+            if not (self._history and self._history.follows(record)):
+                self._history = History(record)
             history = self._history
             history.catch_up(record)
-            clients = _clients(record, history, query)
+            rows = fleet.matching(record, history, query.search)
+            rows = fleet.in_order(rows, query.sort, query.descending)
+            clients = fleet.page_of(rows, query.page, query.keep.split(","))
             names = [client["name"] for client in clients["rows"]]
             since = record.round - _RECENT_ROUNDS if query.recent else None
             curves = history.scores | {"training": history.rounds}
@@ -51,7 +58,8 @@ class Dashboard:
             return {
                 "name": self._state.resolve().name,
                 "complete": history.is_complete,
-                "verdict": judge(record, history),
+                "closed": is_closed,
+                "verdict": asdict(judge(record, history)),
                 "summary": _summary(record, history),
                 "curves": {source: curve.columns(since) for source, curve in curves.items()},
                 "rollbacks": history.rollbacks[-_ROLLBACKS_SHOWN:],
@@ -62,17 +70,20 @@ class Dashboard:
 
 
 def _summary(record: Record, history: History) -> Json:
-    last = record.last
+    last, states = record.last, Counter(client["state"] for client in record.clients)
+    is_waiting = states.total() > states["gone"] if record.ended else not is_paused(record)
     return {
         "running": record.running,
-        "awaiting": record.awaiting,
+        "ended": bool(record.ended),
+        "silence": describe_silence(record.silence) if record.silence else "",
+        "awaiting": record.awaiting if is_waiting else "",
+        "takes_invites": not record.setting("server.insecure"),
         "round": record.round,
         "rounds": record.setting("stop.rounds"),
         "seconds": last.get("seconds", 0),
         "updates": history.updates,
-        "metric": main_metric(record),
-        "best": record.best,
-        "states": Counter(client["state"] for client in record.clients),
+        "metric": _metric(record),
+        "states": states,
         "bytes_up": last.get("bytes_up", 0),
         "bytes_down": last.get("bytes_down", 0),
         "fedavg_bytes": history.fedavg_bytes(record) if history.is_complete else None,
@@ -81,39 +92,35 @@ def _summary(record: Record, history: History) -> Json:
     }
 
 
-def _clients(record: Record, history: History, query: Query) -> Json:
-    influence = sum(totals.influence for totals in history.clients.values()) or 1
-    rows: list[Json] = []
-    search, newcomer = query.search.lower(), Totals()
-    for client in record.clients:
-        if search in client["name"].lower():
-            totals = history.clients.get(client["name"], newcomer)
-            share = max(0, totals.influence / influence)
-            rows.append(
-                client | {"weight": totals.weight, "staleness": totals.staleness, "share": share}
-            )
-    # The shorter name first, so that device-2 comes before device-10.
-    rows.sort(key=lambda row: (row["name"].rstrip("0123456789"), len(row["name"]), row["name"]))
-    # Of a large fleet, the first page shows those in trouble and at work.
-    sort = query.sort or ("state" if len(rows) > _CLIENTS_A_PAGE else "name")
-    if sort == "state":
-        rows.sort(key=lambda row: (STATES.index(row["state"]), -(row["last_round"] or 0)))
-    elif sort != "name":
-        rows.sort(key=lambda row: (row[sort] is not None, row[sort]), reverse=True)
-    first = min(query.page, max(0, len(rows) - 1) // _CLIENTS_A_PAGE) * _CLIENTS_A_PAGE
+def _metric(record: Record) -> Json | None:
+    if not (main := next(iter(measures(record)), None)):
+        return None
+    best = record.best if record.best and record.best["source"] == main.source else None
     return {
-        "page": first // _CLIENTS_A_PAGE,
-        "first": first,
-        "sort": sort,
-        "count": len(rows),
-        "rows": rows[first : first + _CLIENTS_A_PAGE],
+        "source": main.source,
+        "name": main.name,
+        "value": main.value,
+        "is_share": main.is_share,
+        "round": main.round,
+        "is_delivered": bool(record.ended) and main.round == record.deployed,
+        "best": best and best["metrics"].get(main.name),
+        "best_round": best and best["round"],
     }
+
+
+def _closed_by(closed: Json) -> str:
+    if closed["cause"] != "nobody left":  # to wait for
+        return str(_CLOSED_BY.get(closed["cause"], closed["cause"]))
+    asked = {task["client"] for task in closed["activated"]}
+    missing = len(asked - {share["client"] for share in closed["shares"]})
+    return f"all but {missing} answering" if missing else "all answering"
 
 
 def _round(closed: Json, record: Record) -> Json:
     shares, model = closed["shares"], record.model
     heaviest = sorted(shares, key=lambda share: -share["weight"])[:_SHARES_SHOWN]
     return summarize(closed) | {
+        "closed_by": _closed_by(closed),
         "carried": sum(map(model.carried, shares)) / len(shares) if shares else None,
         "layers": sorted({layer for share in shares for layer in model.deep_layers(share)})[:20],
         "uploaded": sum(share["bytes"] for share in shares),

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from trisafed.server.observing.measures import decider, usable
 from trisafed.server.observing.record import PAGE, SOURCES, Json, Record, summarize
+from trisafed.server.observing.trend import Reading, Trend
 
 _POINTS = 256
 _MOST_SERIES = 64  # clients name the metrics
 _READ_SECONDS = 0.3
+_MORE_DATA = 1.25  # times the examples, from which a score is not compared with earlier ones
 
 # For each series, the sum, count, lowest and highest of its values.
 Bucket: TypeAlias = dict[str, list[float]]
@@ -40,13 +43,6 @@ class Curve:
             _merge(self._buckets[-1], _bucket(point))
         else:
             self._buckets.append(_bucket(point))
-
-    def means(self, name: str) -> list[tuple[int, float]]:
-        buckets = (bucket for bucket in self._buckets if name in bucket)
-        return [(int(b["round"][3]), b[name][0] / b[name][1]) for b in buckets]
-
-    def latest(self, name: str) -> float | None:
-        return self._recent[-1].get(name) if self._recent else None
 
     def columns(self, recent_since: int | None) -> Json:
         """Each series as the mean, lowest and highest value at each point, or only the value."""
@@ -88,21 +84,31 @@ class Totals:
 
 
 class History:
-    def __init__(self, run: str = "") -> None:
-        self.run, self.round, self.updates = run, 0, 0
+    def __init__(self, record: Record) -> None:
+        self._basis, self.round, self.updates = _basis(record), 0, 0
         self.rounds = Curve()
         self.scores = {source: Curve() for source in SOURCES}
         self.clients: defaultdict[str, Totals] = defaultdict(Totals)
         self.rollbacks: list[Json] = []
         self.is_complete = False
+        self._trends: dict[tuple[str, str], Trend] = {}  # by source and metric
+        self._examples = dict.fromkeys(SOURCES, 0)
+        self._judged_from = 0
 
     def follows(self, record: Record) -> bool:
-        """Not so once the folder holds another run, or an earlier backup of this one."""
-        return record.run == self.run and record.round >= self.round
+        """Not so for another run, an earlier backup of this one, or another deciding metric."""
+        return _basis(record) == self._basis and record.round >= self.round
+
+    def reading(self, source: str, metric: str | None) -> Reading | None:
+        """Which way it has gone since the latest roll-back."""
+        trend = self._trends.get((source, metric or ""))
+        return trend.reading if trend else None
 
     def catch_up(self, record: Record) -> None:
         """Reads for a moment only. Call it again while `is_complete` is false."""
         deadline = time.monotonic() + _READ_SECONDS
+        if record.rollback and record.rollback["round"] != self._judged_from:
+            self._judged_from, self._trends = record.rollback["round"], {}
         self.is_complete = False
         while not self.is_complete and time.monotonic() < deadline:
             self.is_complete = True
@@ -112,6 +118,7 @@ class History:
             for source, curve in self.scores.items():
                 for score in record.scores(source, curve.round, PAGE):
                     curve.add(score["round"], score["seconds"], _named(score["metrics"]))
+                    self._follow(source, score, record)
                     self.is_complete = False
 
     def fedavg_bytes(self, record: Record) -> int:
@@ -136,6 +143,25 @@ class History:
             "epsilon": row["epsilon"],
         }
         self.rounds.add(row["round"], row["seconds"], values | _named(row["metrics"]))
+        self._follow("training", row, record)
+
+    def _follow(self, source: str, report: Json, record: Record) -> None:
+        if report["round"] < self._judged_from:
+            return
+        metrics = usable(report)
+        name, sign, _ = decider(record, source, report)
+        if not (name and sign and name in metrics):
+            return
+        if (source, name) not in self._trends:
+            if len(self._trends) == _MOST_SERIES:
+                return
+            self._trends[source, name] = Trend(sign)
+        trend = self._trends[source, name]
+        # A newcomer's data makes the score worse, and the model better.
+        if report.get("examples", 0) > _MORE_DATA * self._examples.get(source, 0):
+            self._examples[source] = report["examples"]
+            trend.start_afresh()
+        trend.add(report["round"], metrics[name])
 
     def _roll_back(self, target: int, record: Record) -> None:
         before, after = (_ancestors(version, self.rollbacks) for version in (self.round, target))
@@ -144,6 +170,10 @@ class History:
             for share in closed["shares"]:
                 influence = share["weight"] * summarize(closed)["step"]
                 self.clients[share["client"]].influence += influence * (number in after or -1)
+
+
+def _basis(record: Record) -> tuple[object, ...]:
+    return record.run, record.setting("evaluation.metric"), record.setting("evaluation.goal")
 
 
 def _ancestors(version: int, rollbacks: Sequence[Json]) -> set[int]:

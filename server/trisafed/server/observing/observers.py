@@ -45,6 +45,7 @@ class Observers(ExitStack):
             self._run("tensorboard", lambda: _repeat(board.catch_up, stop), stop.set)
         if web := self._web:
             self._run("dashboard", lambda: web.serve_forever(0.1), web.shutdown)
+            self.callback(web.viewers.see_off)
         return web.url if web else None
 
     def _run(self, name: str, job: Callable[[], None], stop: Callable[[], None]) -> None:

@@ -53,12 +53,15 @@ def _counters(record: Record) -> Iterator[Metric]:
 
 def _gauges(record: Record) -> Iterator[Metric]:
     last = summarize(record.last) if record.last else {}
-    opened = record.last.get("at", record.began)
-    age = None if opened is None or record.ended else record.now - opened
+    is_open = record.began is not None and not record.ended
+    age = record.seconds - last.get("seconds", 0) if is_open else None
     gauges = {
         "running": ("1 while a server holds the folder.", record.running),
         "ended": ("1 once the run is over.", bool(record.ended)),
-        "blocked": ("1 if too few clients answer to close the round.", is_blocked(record)),
+        "blocked": (
+            "1 if too few clients can send an update to close the round.",
+            is_blocked(record),
+        ),
         "round_age_seconds": ("Of the open round.", age),
         "staleness_rounds": ("The mean of the last round's updates.", last.get("staleness")),
         "epsilon": ("The privacy spent.", last.get("epsilon")),

@@ -17,15 +17,25 @@ Json: TypeAlias = dict[str, Any]
 SOURCES = ("server", "clients")  # of scores, with the one that decides first
 STATES = ("silent", "late", "uploading", "training", "idle", "gone")
 PAGE = 500
+_SILENT_SECONDS = 4
+# What rows of formats 1 and 2 lack.
+_CLIENT: Json = dict.fromkeys(("task_seconds", "speed", "error_time")) | {
+    "refused": False,
+    "failures": 0,
+    "limited": "",
+    "stood_still": False,
+    "recovered": False,
+}
 
 
 class Record:
     """The run at one instant. Times are on the run's clock, which stands while it is not served."""
 
-    def __init__(self, database: Database, running: bool) -> None:
+    def __init__(self, database: Database, running: bool, touched: float) -> None:
+        """`touched`: when the folder's own time last changed, which is a live server's pulse."""
         self._database, self.running = database, running
         self.rounds, self.rounds_back_from = database.rounds, database.rounds_back_from
-        self.scores, self.activity = database.scores, database.activity
+        self.scores, self.score, self.activity = database.scores, database.score, database.activity
         self.run: str = database.get("run") or ""
         self.ended: Json | None = database.get("ended")
         self.best: Json | None = database.get("best")
@@ -37,11 +47,16 @@ class Record:
         self.began: float | None = (
             self.last["at"] - self.last["seconds"] if self.last else live.get("began")
         )
-        # When the open round began, had it never been paused: a pause moves the live `began` on.
-        began = max(self.began or 0, live.get("began") or 0)
-        self.opened: float = began + self.last.get("seconds", 0)
+        self.is_expecting: bool = running and live.get("expecting", False)
         passed = max(0, time.time() - live["time"]) if running and "time" in live else 0
         self.now: float = max(live.get("clock", 0) + passed, self.last.get("at", 0))
+        # Those of training, which leave pauses out: each moves `began` on once it is over.
+        self.seconds: float = self.last.get("seconds", 0)
+        if self.began is not None:
+            began = max(self.began, live.get("began") or 0)
+            self.seconds = max(self.seconds, (live.get("paused_at") or self.now) - began)
+        quiet = min(passed, time.time() - touched) if live.get("has_pulse") else 0
+        self.silence: float = quiet if quiet > _SILENT_SECONDS else 0
 
     def setting(self, key: str) -> Any:
         section, _, name = key.partition(".")
@@ -49,23 +64,41 @@ class Record:
 
     def score_of(self, source: str, round_number: int) -> Json:
         """The metrics, or none if that round was not scored."""
-        score = self._database.score(source, round_number)
+        score = self.score(source, round_number)
         return score["metrics"] if score and score["round"] == round_number else {}
 
     @cached_property
     def clients(self) -> list[Json]:
-        clients = self._database.clients()
+        clients = [_CLIENT | client for client in self._database.clients()]
         for client in clients:
             if not self.running or client["state"] not in STATES:  # format 1 says "away"
                 client["state"] = "gone"
         return clients
 
     @cached_property
+    def rollback(self) -> Json | None:
+        """The round of the latest one."""
+        undone = self._database.get("undone")
+        return None if undone is None else self.rounds(undone, 1)[0]
+
+    @property
+    def deployed(self) -> int:
+        """The round of the model that users get: the last, or at the end perhaps the best."""
+        is_best = self.ended and self.ended["deliver_best"]
+        return int(self.best["round"]) if self.best and is_best else self.round
+
+    @cached_property
     def latest_scores(self) -> dict[str, Json | None]:
-        """Those of the model that users get, which is the best one if a score stopped the run."""
-        best = self.best if self.ended and self.ended["deliver_best"] else None
-        deployed = best["round"] if best else self.round
-        return {source: self._database.score(source, deployed) for source in SOURCES}
+        """Those of that model, or else of the last scored one that led to it."""
+        return {source: self._latest_score(source) for source in SOURCES}
+
+    def _latest_score(self, source: str) -> Json | None:
+        score: Json | None = self.score(source, self.deployed)
+        if score and (back := self.rollback) and score["round"] < back["round"] <= self.deployed:
+            score = self.score(source, back["restores"])
+            # An earlier round may have been undone by an earlier roll-back.
+            return score if score and score["round"] == back["restores"] else None
+        return score
 
     @cached_property
     def model(self) -> "Model":
@@ -111,15 +144,19 @@ def _width(dtype: str) -> int:
 
 
 @contextmanager
-def read(state: Path) -> Iterator[Record]:
-    """Be brief: an open record keeps a live server from trimming its write-ahead log."""
+def read(state: Path, is_closed: bool = False) -> Iterator[Record]:
+    """Be brief: an open record keeps a live server from trimming its write-ahead log.
+
+    `is_closed`: the server has closed the run, although it may still hold the lock.
+    """
     with (
         closing(Database(state, read_only=True)) as database,
         database.transaction(durable=False),
     ):
         # Trying the lock would make its file, and a server always has these two.
         may_run = all((state / name).exists() for name in ("server.lock", "run.db-wal"))
-        yield Record(database, may_run and Folder(state).is_served())
+        running = may_run and not is_closed and Folder(state).is_served()
+        yield Record(database, running, state.stat().st_mtime)
 
 
 def describe_privacy(epsilon: float, budget: float | None) -> str:

@@ -1,20 +1,17 @@
-"""Whether the model is improving, and if it is not, what the record says about why."""
+"""How a run stands, in a word and a sentence."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from statistics import fmean, median
 
-from trisafed.common.text import listed
-from trisafed.server.observing.causes import causes, is_blocked, is_paused
-from trisafed.server.observing.history import Curve, History
-from trisafed.server.observing.record import SOURCES, Json, Record, summarize
-from trisafed.server.rules.metrics import sign_of
+from trisafed.server.observing.causes import causes, describe_silence, is_blocked, is_paused
+from trisafed.server.observing.history import History
+from trisafed.server.observing.leads import leads
+from trisafed.server.observing.measures import measures
+from trisafed.server.observing.record import Json, Record
 
 _RECENT_ROUNDS = 50
-_NOTICEABLE = 0.005  # of the range that the metric has covered
-_STALLED = 10  # times as long as the longest of the recent rounds
+_OVERDUE = 10  # times as long as the longest of the recent rounds, and at least so many seconds
 _TITLES = {
     1: ("good", "Improving"),
     0: ("warning", "Not improving"),
@@ -23,125 +20,108 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class Trend:
-    direction: int  # 1 for better, -1 for worse, 0 for a change within the noise
-    before: float
-    after: float
-    since: int
+class Verdict:
+    tone: str  # good, warning, bad or neutral
+    title: str
+    detail: str
+    reasons: list[str] = field(default_factory=list)
 
 
-def trend(curve: Curve, metric: str, sign: int) -> Trend | None:
-    """The last fifth of a curve against the fifth before, unless its newest point has collapsed."""
-    points, latest = curve.means(f"metric:{metric}"), curve.latest(f"metric:{metric}")
-    if len(points) < 4:
-        return None
-    width = max(2, min(10, len(points) // 3), len(points) // 5)  # a short curve needs more of it
-    values = [value for _, value in points]
-    before, after = fmean(values[-2 * width : -width]), fmean(values[-width:])
-    # A steady climb is no noise, so the steps are measured from their own middle.
-    steps = [b - a for a, b in pairwise(values[-2 * width :])]
-    usual = median(steps)
-    noise = 1.05 * median(abs(step - usual) for step in steps)  # one point's standard deviation
-    span, since = max(values) - min(values), points[-2 * width][0]
-    if latest is not None and sign * (before - latest) > max(6 * noise, span / 4):
-        return Trend(-1, before, latest, since)
-    margin = max(2 * noise * (2 / width) ** 0.5, _NOTICEABLE * span)
-    gain = sign * (after - before)
-    return Trend((gain > margin) - (gain < -margin), before, after, since)
+def judge(record: Record, history: History) -> Verdict:
+    verdict = _finished(record) if record.ended else _unfinished(record, history)
+    return replace(verdict, reasons=list(dict.fromkeys(causes(record) + verdict.reasons)))
 
 
-def judge(record: Record, history: History) -> Json:
-    """`tone` is good, warning, bad or neutral."""
-    recent = record.rounds_back_from(record.round, _RECENT_ROUNDS)
-    tone, title, detail, reasons = _progress(record, history, recent)
-    waited = record.now - record.opened
-    longest = max((a["at"] - b["at"] for a, b in pairwise(recent)), default=float("inf"))
-    if record.ended:
-        tone, title = "bad" if tone == "bad" else "neutral", "Finished"
-        detail = f"The run is over: {record.ended['reason']}. {detail}"
-    elif not record.running:
-        tone, title = "neutral", "Stopped"
-        detail = f"Start the server on this folder to resume. {detail}"
-    elif is_paused(record):
-        tone, title = "neutral", "Paused"
-    elif record.began is None:
-        tone, title, detail = "neutral", "Not started", "No client has had a task yet."
-    elif is_blocked(record) or waited > max(10, _STALLED * longest):
-        tone, title, reasons = "bad", "Stalled", []
-        detail = f"Round {record.round + 1} has been open for {waited:,.0f} s."
-    reasons = list(dict.fromkeys(causes(record) + reasons))
-    return {"tone": tone, "title": title, "detail": detail, "reasons": reasons}
-
-
-def main_metric(record: Record) -> tuple[str, str, float] | None:
-    """Its source, name and latest value. Scores come before what clients report of training."""
-    reports = {source: (record.latest_scores[source] or {}).get("metrics") for source in SOURCES}
-    for source, metrics in (reports | {"training": record.last.get("metrics")}).items():
-        if metrics:
-            names = [record.setting("evaluation.metric"), "accuracy", "loss", *sorted(metrics)]
-            name = next(name for name in names if name in metrics)
-            return source, name, metrics[name]
-    return None
-
-
-def _progress(
-    record: Record, history: History, recent: Sequence[Json]
-) -> tuple[str, str, str, list[str]]:
-    if not history.is_complete:
-        return "neutral", "Reading the history", f"{history.round:,} rounds so far.", []
-    if not (main := main_metric(record)):
-        if not record.round:
-            return "neutral", "Too early to tell", "No round has closed yet.", []
-        advice = "Give the server --eval-data, or give clients `evaluate`."
-        return "neutral", "Not measured", f"No model has been scored yet. {advice}", []
-    source, name, value = main
-    label = f"Training {name}" if source == "training" else f"The {name}"
-    sign = sign_of(name, None if source == "training" else record.setting("evaluation.goal"))
-    form = ".1%" if name == "accuracy" and value <= 1 else ".4g"
-    if not (found := trend(history.scores.get(source, history.rounds), name, sign)):
-        return "neutral", "Too early to tell", f"{label} is {value:{form}}.", []
-    change = (
-        f"has gone from about {found.before:{form}} to" if found.direction else "has stayed near"
-    )
-    detail = f"{label} {change} {found.after:{form}} since round {found.since:,}."
+def _finished(record: Record) -> Verdict:
+    assert record.ended
+    delivered, best = record.deployed, record.best
+    detail = f"The delivered model is that of round {delivered:,}"
+    if delivered < record.round:
+        detail += f" of {record.round:,}"
+    main = next(iter(measures(record)), None)
+    if not main or main.source == "training" or main.round is None:
+        detail += ". It has not been scored."
+    elif main.round == delivered:
+        detail += f", with {main.in_words()}."
+    else:
+        detail += f". It has not been scored, but round {main.round:,} had {main.in_words()}."
     reasons = []
-    if found.direction < 1:
-        reasons = list(_suspicions(record, history, recent, is_scored=source != "training"))
-        fallback = (
-            "No client stands out. train.lr or optimizer.lr may be too high."
-            if found.direction
-            else "No client stands out. The model may have converged, or need another train.lr."
-        )
-        reasons = reasons or [fallback]
-    return *_TITLES[found.direction], detail, reasons
+    if best and best["round"] != delivered:
+        reasons = [
+            f"Round {best['round']:,} scored best. `trisafed export --best` gives that model."
+        ]
+    tone = "warning" if record.ended.get("caveats") else "neutral"
+    return Verdict(
+        tone, "Finished", f"{detail} The run is over: {record.ended['reason']}.", reasons
+    )
 
 
-def _suspicions(
-    record: Record, history: History, recent: Sequence[Json], is_scored: bool
-) -> Iterator[str]:
-    shares = [share for closed in recent for share in closed["shares"]]
-    lately = f"the last {len(recent)} rounds"
-    if history.rollbacks and recent and history.rollbacks[-1]["round"] >= recent[-1]["round"]:
-        yield "Round {round:,} went back to round {to:,}.".format(**history.rollbacks[-1])
-    odd = Counter(share["client"] for share in shares if share["shrink"] or not share["weight"])
-    if odd:
-        names = listed([name for name, _ in odd.most_common()])
-        yield f"In {lately}, updates from {names} were shrunk or not counted."
-    if refused := [c["name"] for c in record.clients if c["discarded"] > c["updates"]]:
-        yield f"Most updates from {listed(refused)} were discarded: see their last errors."
-    weights: Counter[str] = Counter()
-    for share in shares:
-        weights[share["client"]] += share["weight"]
-    for name, weight in weights.most_common(1) if len(record.clients) > 2 else ():
-        if (part := weight / (weights.total() or 1)) > 0.6:
-            yield f"{name} alone had {part:.0%} of the weight in {lately}."
-    if shares and (staleness := fmean(share["staleness"] for share in shares)) > 10:
-        yield f"Updates are {staleness:.0f} rounds stale on average; lower schedule.concurrency."
-    steps = [summarize(closed)["step"] for closed in recent if closed["shares"]]
-    if steps and (step := fmean(steps)) < 0.5:
-        yield f"Steps were damped to {step:.0%} in {lately}, for stale updates."
-    training = trend(history.rounds, "loss", -1)
-    if is_scored and training and training.direction > 0:
-        yield "Training loss is still falling, so clients may be overfitting their own data."
-    if record.last.get("epsilon") is not None:
-        yield "Privacy noise is added to every round, and limits how good the model can get."
+def _unfinished(record: Record, history: History) -> Verdict:
+    recent = record.rounds_back_from(record.round, _RECENT_ROUNDS)
+    progress = _progress(record, history, recent)
+    if not record.running:
+        detail = f"Start the server on this folder to resume. {progress.detail}"
+        return Verdict("neutral", "Stopped", detail, progress.reasons)
+    if is_paused(record):
+        detail = f"The run goes on at `trisafed resume --state DIR`. {progress.detail}"
+        return Verdict("neutral", "Paused", detail, progress.reasons)
+    if record.began is None:
+        return Verdict("neutral", "Not started", "No client has had a task yet.")
+    return _held_up(record, recent) or progress
+
+
+def _held_up(record: Record, recent: Sequence[Json]) -> Verdict | None:
+    waited = record.seconds - record.last.get("seconds", 0)
+    closes = [closed["seconds"] for closed in recent] + [0] * (len(recent) == record.round)
+    longest = max((a - b for a, b in pairwise(closes)), default=float("inf"))
+    is_overdue, blocked = waited > _OVERDUE * max(1, longest), is_blocked(record)
+    if record.silence and (is_overdue or blocked):
+        return Verdict("bad", "Stalled", describe_silence(record.silence))
+    detail = f"Round {record.round + 1:,} has been open for {waited:,.0f} s."
+    if blocked and record.is_expecting:
+        return Verdict("neutral", "Resuming", "The server has restarted, and expects its clients.")
+    states = {client["state"] for client in record.clients}
+    if is_overdue and not blocked and states & {"training", "uploading", "late"}:
+        return Verdict("warning", "Waiting", detail)
+    return Verdict("bad", "Stalled", detail) if blocked or is_overdue else None
+
+
+def _progress(record: Record, history: History, recent: Sequence[Json]) -> Verdict:
+    if not history.is_complete:
+        return Verdict("neutral", "Reading the history", f"{history.round:,} rounds so far.")
+    notes = []
+    if (rollback := record.rollback) and rollback["round"] >= recent[-1]["round"]:
+        notes = ["Round {round:,} went back to round {restores:,}.".format(**rollback)]
+        recent = [closed for closed in recent if closed["round"] > rollback["round"]]
+    if not (found := [m for m in measures(record) if m.sign or m.question]):
+        return _unmeasured(record, notes)
+    if (main := found[0]).question:
+        detail = f"A restart of the server can settle this: {main.question}."
+        return Verdict("neutral", "Not judged", detail, notes)
+    if main.round is not None and main.value is None:
+        detail = f"{main.label} of round {main.round:,} is NaN or infinite."
+        return Verdict(*_TITLES[-1], detail, notes + leads(record, recent, True, False))
+    # Until there are scores enough, what clients report of their training says more.
+    readings = {m: r for m in found if m.sign and (r := history.reading(m.source, m.name))}
+    if not readings:
+        detail = "No score has come since the roll-back."
+        if main.value is not None:
+            detail = f"{main.label} is {main.written(main.value)}."
+        return Verdict("neutral", "Too early to tell", detail, notes)
+    judged, reading = next(iter(readings.items()))
+    before, after = judged.written(reading.before), judged.written(reading.after)
+    change = f"has gone from about {before} to" if reading.direction else "has stayed near"
+    detail = f"{judged.label} {change} {after} since round {reading.since:,}."
+    if reading.direction < 1:
+        is_fitting = any(m.source == "training" and r.direction > 0 for m, r in readings.items())
+        notes += leads(record, recent, reading.direction < 0, is_fitting)
+    return Verdict(*_TITLES[reading.direction], detail, notes)
+
+
+def _unmeasured(record: Record, notes: list[str]) -> Verdict:
+    if not record.round:
+        return Verdict("neutral", "Too early to tell", "No round has closed yet.")
+    advice = "Start the server again with --eval-data"
+    if not record.setting("privacy.epsilon"):  # a private run asks no client for a score
+        advice += ", or the clients with `evaluate`"
+    return Verdict("neutral", "Not measured", f"No model has been scored yet. {advice}.", notes)

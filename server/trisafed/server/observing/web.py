@@ -1,5 +1,6 @@
 """The dashboard and the Prometheus metrics, over HTTP, for those who hold the token."""
 
+import hashlib
 import hmac
 import io
 import re
@@ -7,7 +8,7 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
@@ -18,14 +19,18 @@ from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 
-from trisafed.common.addresses import host_of
+from trisafed.common.addresses import host_of, port_of
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import write_private
 from trisafed.server.observing.connections import BoundedServer, RequestStream
 from trisafed.server.observing.dashboard import Dashboard, Query
 from trisafed.server.observing.logs import strict_json
+from trisafed.server.observing.viewers import Viewers
 
 _TOKEN_FILE = "dashboard.token"
+# No service is registered for these, and Linux gives none of them to outgoing connections.
+_OWN_PORTS = range(61_000, 65_536)
+_PORTS_TRIED = 5
 _BURST_SECONDS = 5  # of processor time, which reading a long history for the first time takes
 _TEXT = "text/plain; charset=utf-8"
 _STATIC = Path(__file__).with_name("static")
@@ -51,6 +56,14 @@ def token_of(state: Path, keep: bool) -> str:
     return token
 
 
+def _addresses(address: str, token: str) -> Iterator[str]:
+    """For port 0, first those that follow from the token, so that a restart keeps the URL."""
+    for attempt in range(0 if int(port_of(address)) else _PORTS_TRIED):
+        number = int.from_bytes(hashlib.sha256(f"{attempt} {token}".encode()).digest())
+        yield f"{host_of(address)}:{_OWN_PORTS[number % len(_OWN_PORTS)]}"
+    yield address
+
+
 class Web(BoundedServer):
     """Reads the record for one caller at a time, and for at most `share` of the time."""
 
@@ -62,18 +75,22 @@ class Web(BoundedServer):
             if path.suffix in _TYPES
         }
         self._dashboard = Dashboard(state)
-        self.turn = threading.Lock()
+        self.turn, self.viewers = threading.Lock(), Viewers()
         self._rests_until = -float("inf")
-        try:
-            super().__init__(address, _Handler)
-        except OSError as error:
-            raise TrisaFedError(f"the dashboard cannot listen on {address}: {error}") from None
+        for candidate in _addresses(address, token):
+            try:
+                super().__init__(candidate, _Handler)
+                break
+            except OSError as error:
+                trouble = error
+        else:
+            raise TrisaFedError(f"the dashboard cannot listen on {address}: {trouble}")
         host = host_of(address)
         host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
         self.url = f"http://{host}:{self.server_address[1]}/?token={token}"
 
-    def render_view(self, query: dict[str, str]) -> bytes:
-        return strict_json(self._dashboard.view(Query.model_validate(query))).encode()
+    def render_view(self, query: Query, is_closed: bool) -> bytes:
+        return strict_json(self._dashboard.view(query, is_closed)).encode()
 
     @cached_property
     def render_metrics(self) -> Callable[[], bytes]:
@@ -103,7 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
         web, (path, _, text) = self.server, self.path.partition("?")
         query = dict(parse_qsl(text))
         bearer = self.headers.get("Authorization", "").partition(" ")[2]
-        token = query.get("token") or bearer
+        # The page has a header of its own, since a proxy's login may need the usual one.
+        token = query.get("token") or self.headers.get("TrisaFed-Token") or bearer
         if file := web.files.get(path):  # the same for every run
             self._send(HTTPStatus.OK, _TYPES[file.suffix], file.read_bytes())
         elif not hmac.compare_digest(token.encode(errors="replace"), web.token.encode()):
@@ -115,9 +133,21 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == "/metrics":
             self._send_read("text/plain; version=0.0.4; charset=utf-8", web.render_metrics)
         elif path == "/api/run":
-            self._send_read("application/json", lambda: web.render_view(query))
+            self._send_view(query)
         else:
             self._send(HTTPStatus.NOT_FOUND, _TEXT, b"There is no such page.")
+
+    def _send_view(self, fields: dict[str, str]) -> None:
+        try:
+            query = Query.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            self._send(HTTPStatus.BAD_REQUEST, _TEXT, f"{first['loc'][0]}: {first['msg']}".encode())
+            return
+        is_closed = self.server.viewers.admit(query.viewer, query.wait)
+        self._send_read("application/json", lambda: self.server.render_view(query, is_closed))
+        if is_closed:
+            self.server.viewers.dismiss(query.viewer)
 
     def _send_read(self, kind: str, work: Callable[[], bytes]) -> None:
         # A thread whose caller was cut off must not stay in the queue.
@@ -126,9 +156,6 @@ class _Handler(BaseHTTPRequestHandler):
                 return
         try:
             answer = HTTPStatus.OK, kind, self.server.pace(work)
-        except ValidationError as error:
-            first = error.errors()[0]
-            answer = HTTPStatus.BAD_REQUEST, _TEXT, f"{first['loc'][0]}: {first['msg']}".encode()
         except (TrisaFedError, OSError, sqlite3.DatabaseError) as error:
             answer = HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, str(error).encode(errors="replace")
         finally:

@@ -1,6 +1,7 @@
 """What each client is doing, and since when. No decision of the run depends on it."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from statistics import median
 
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.server.network.peer import Peer
-from trisafed.server.rules.facts import Ended, Fact, Task, TaskDropped, Update
+from trisafed.server.rules.facts import Ended, Fact, RoundClosed, Task, TaskDropped, Update
 from trisafed.server.rules.federation import Federation
 
 _LATE = 3  # times as long as the fleet's recent tasks took
@@ -23,6 +24,8 @@ class Doing:
     state: str = "gone"  # or idle, training, uploading, late, silent
     since: float = 0
     error: str | None = None
+    error_time: float | None = None  # by the wall clock, which is the one that people go by
+    recovered: bool = False  # whether an update of it has been accepted since
     probed: float | None = None  # when it was sent a probe that it has yet to answer
 
 
@@ -67,8 +70,8 @@ class Activity:
         return was_silent
 
     def note_error(self, name: str, error: str) -> None:
-        if name in self.clients:
-            self.clients[name].error = error
+        if doing := self.clients.get(name):
+            doing.error, doing.error_time, doing.recovered = error, time.time(), False
             self.changed.add(name)
 
     def follow(self, fact: Fact) -> None:
@@ -78,8 +81,11 @@ class Activity:
             self._durations.append(fact.at - task.at)
             if began := self._uploads.pop(fact.client, None):
                 self._enter(fact.client, "uploading", began)
+            self.clients.setdefault(fact.client, Doing()).recovered = True
         if isinstance(fact, Task | TaskDropped | Update):
             self.refresh(fact.client)
+        elif isinstance(fact, RoundClosed):  # with which the guard has spoken
+            self.changed.update(s.client for s in fact.shares if s.client in self.clients)
         elif isinstance(fact, Ended):
             for name in self._peers:
                 self.refresh(name)

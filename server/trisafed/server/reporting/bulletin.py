@@ -1,8 +1,10 @@
 """Says what the server is doing now: in the log, and in the run's record."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from trisafed.server.coordinator import Coordinator
@@ -38,6 +40,8 @@ class Bulletin:
             log.info("waiting for %s", wait[1])
         if coordinator:
             coordinator.activity.sweep()
+            with suppress(OSError):
+                os.utime(coordinator.run.folder.path)  # a pulse that takes no room on the disk
         self.publish(coordinator, wait[1])
 
     def publish(self, coordinator: Coordinator | None, awaiting: str) -> None:
@@ -45,7 +49,9 @@ class Bulletin:
         live: dict[str, Any] = {"awaiting": awaiting}
         if coordinator:
             self._take_over(coordinator)
-            live["began"] = coordinator.run.state.began
+            state, expecting = coordinator.run.state, coordinator.rules.is_expecting
+            live |= {"began": state.began, "paused_at": state.paused_at, "has_pulse": True}
+            live["expecting"] = expecting(coordinator.now())
         if live == self._published and not (coordinator and coordinator.activity.changed):
             return
         with self._database.transaction(durable=False):
@@ -66,14 +72,16 @@ class Bulletin:
         if self._has_taken_over:
             return
         activity = coordinator.activity
-        errors = {client["name"]: client["error"] for client in self._database.clients()}
-        names = {*errors, *coordinator.run.state.members}
+        rows = {client["name"]: client for client in self._database.clients()}
+        names = {*rows, *coordinator.run.state.members}
         with self._database.transaction(durable=False):
             self._database.forget_activity(after=activity.started)
-            self._database.add_activity((name, activity.started, "gone") for name in errors)
+            self._database.add_activity((name, activity.started, "gone") for name in rows)
         for name in names:
             doing = activity.clients.setdefault(name, Doing(since=activity.started))
-            doing.error = doing.error or errors.get(name)
+            if not doing.error and (row := rows.get(name)):
+                doing.error, doing.error_time = row["error"], row.get("error_time")
+                doing.recovered |= row.get("recovered", False)
         activity.changed |= names
         self._has_taken_over = True
 
@@ -83,6 +91,9 @@ def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
     member, task = state.members.get(name) or Member(), state.tasks.get(name)
     presence = coordinator.rules.present.get(name)
     report = presence.report if presence else None
+    work = member.work
+    is_private = state.private_rounds or state.private_round_is_open  # it keeps no true counts
+    trained = work.seconds or member.took
     return {
         "name": name,
         "state": doing.state,
@@ -95,5 +106,13 @@ def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
         "updates": member.updates,
         "discarded": member.discarded,
         "last_round": member.last_round or None,
+        "task_seconds": member.took or None,
+        "speed": member.examples * work.passes / trained if trained and not is_private else None,
+        "refused": member.refused,
+        "failures": presence.failures if presence else 0,
+        "limited": member.limited,
+        "stood_still": member.stood_still,
         "error": doing.error,
+        "error_time": doing.error_time,
+        "recovered": doing.recovered,
     }

@@ -1,6 +1,6 @@
 // The curves. Where the server has merged rounds, a band shows their lowest and highest values.
 
-import { TIME_STEPS, byId, bytes, count, duration, formatOf, html, number, percent } from "./common.js";
+import { TIME_STEPS, byId, bytes, count, duration, html, number, percent } from "./common.js";
 
 const SOURCES = {
   server: ["server's test data", "blue"],
@@ -14,8 +14,8 @@ let rollbacks = [];
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
 function describe({ curves, summary }) {
-  const metrics = new Map(["accuracy", "loss"].map((name) => [name, []]));
-  if (summary.metric && !metrics.has(summary.metric[1])) metrics.set(summary.metric[1], []);
+  const main = summary.metric ?? {};
+  const metrics = new Map([main.name, "accuracy", "loss"].map((name) => [name, []]));
   for (const [source, [label, tint]] of Object.entries(SOURCES)) {
     for (const [key, series] of Object.entries(curves[source].series)) {
       if (!key.startsWith("metric:")) continue;
@@ -25,7 +25,8 @@ function describe({ curves, summary }) {
   }
   const wanted = [...metrics].map(([title, lines]) => {
     const highest = Math.max(...lines.flatMap((line) => line.mean));
-    return { parent: "metrics", title, lines, format: formatOf(title, highest), height: 210 };
+    const isShare = (title === "accuracy" || (title === main.name && main.is_share)) && highest <= 1;
+    return { parent: "metrics", title, lines, format: isShare ? percent : number, height: 210 };
   });
 
   const curve = curves.training;

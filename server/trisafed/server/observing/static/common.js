@@ -16,21 +16,35 @@ export const html = (tag, attributes = {}, ...children) =>
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// What has not changed stays, and with it the user's selection, focus and tooltip.
-export function show(id, ...children) {
-  const [parent, next] = [byId(id), html("div", {}, ...children).childNodes];
-  const old = parent.childNodes;
-  const isSame = old.length === next.length && [...old].every((n, i) => n.isEqualNode(next[i]));
-  if (!isSame) parent.replaceChildren(...next);
+// Elements are changed in place and not replaced, so focus, a click under way and a tooltip all hold.
+function patch(parent, wanted) {
+  wanted.forEach((next, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(next);
+    else if (old.nodeName !== next.nodeName) old.replaceWith(next);
+    else if (old.isEqualNode(next)) return;
+    else if (old instanceof Text) old.data = next.data;
+    else {
+      for (const name of old.getAttributeNames()) if (!next.hasAttribute(name)) old.removeAttribute(name);
+      for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+      patch(old, [...next.childNodes]);
+    }
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
-export const empty = (text) => html("p", { class: "empty" }, text);
+export const show = (id, ...children) => patch(byId(id), [...html("div", {}, ...children).childNodes]);
+
+// The server's sentences are those of the log, which puts commands in backticks.
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
+export const empty = (text) => html("p", { class: "empty" }, ...prose(text));
 
 const orDash = (format) => (value) => (value == null ? "–" : format(value));
 
 export const count = orDash((value) => Math.round(value).toLocaleString("en"));
 
-export const percent = orDash((value) => `${+(100 * value).toPrecision(3)}%`);
+export const percent = orDash((value) => (value > 0 && value < 1e-4 ? "<0.01%" : `${+(100 * value).toPrecision(3)}%`));
 
 export const number = orDash((value) => {
   const size = Math.abs(value);
@@ -53,8 +67,11 @@ export const duration = orDash((value) => {
   return part ? `${whole} ${part}` : whole;
 });
 
-export const formatOf = (metric, value) =>
-  metric === "accuracy" && value <= 1 ? percent : number;
+export function moment(seconds) {
+  const date = new Date(1000 * seconds);
+  const day = date.toDateString() === new Date().toDateString() ? undefined : "medium";
+  return date.toLocaleString("en-GB", { dateStyle: day, timeStyle: "medium" });
+}
 
 // Steps between the labels of a time axis.
 export const TIME_STEPS = [

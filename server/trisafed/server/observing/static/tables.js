@@ -1,38 +1,52 @@
 // The tables of clients and of rounds.
 
-import { bytes, count, duration, empty, html, number, percent, show } from "./common.js";
+import { bytes, count, duration, empty, html, moment, number, percent, show, svg } from "./common.js";
 
-function meter(fraction, text) {
-  const filled = html("span");
-  filled.style.width = `${100 * fraction}%`;
-  return html("span", {}, html("span", { class: "meter" }, filled), text);
-}
+const meter = (fraction, text) =>
+  html("span", {}, svg("svg", { class: "meter", "aria-hidden": true }, svg("rect", { width: `${100 * fraction}%`, height: "100%", rx: 3 })), text);
 
 // A column is its title, its class, its cell, what it sorts by, and what it means.
-function table(columns, rows, sorted) {
-  const heads = columns.map(([title, kind, , key, meaning]) =>
-    html("th", { class: kind, title: meaning, "aria-sort": key && key === sorted ? "other" : null },
-      key ? html("button", { "data-sort": key }, title) : title));
+function table(columns, rows, { sort, descending } = {}) {
+  const heads = columns.map(([title, kind, , key, meaning]) => {
+    const order = key && key === sort ? (descending ? "descending" : "ascending") : null;
+    // The first click brings the largest figures to the top.
+    const button = { "data-sort": key, "data-descending": key !== "name" && key !== "state" };
+    return html("th", { class: kind, title: meaning, "aria-sort": order }, key ? html("button", button, title) : title);
+  });
   const lines = rows.map((row) =>
     html("tr", {}, ...columns.map(([, kind, cell]) => html("td", { class: kind }, cell(row)))));
   return html("table", {}, html("thead", {}, html("tr", {}, ...heads)), html("tbody", {}, ...lines));
 }
 
-export function drawClients({ rows, sort }, search) {
+function lastError({ error, error_time: time, recovered }) {
+  if (!error) return html("span", { class: "muted" }, "–");
+  const when = time ? `${moment(time)}${recovered ? ", since recovered" : ""}: ` : "";
+  return html("span", { class: recovered ? "muted" : "error" }, when + error);
+}
+
+function nobody({ search }, { running, takes_invites }) {
+  if (search) return "No client has such a name.";
+  if (!running) return "No client has joined this run.";
+  return `No client has joined yet.${takes_invites ? " Let one in with `trisafed invite NAME --state DIR`." : ""}`;
+}
+
+export function drawClients({ rows }, chosen, summary) {
   const largest = Math.max(...rows.map((row) => row.share)) || 1;
+  const discarded = (c) => (c.discarded ? html("small", { class: "muted" }, `${count(c.discarded)} discarded`) : "");
   const columns = [
-    ["Client", null, (c) => c.name, "name"],
-    ["State", null, (c) => html("span", { class: `state ${c.state}` }, c.state), "state"],
+    ["Client", "name", (c) => c.name, "name"],
+    ["State", "doing", (c) => html("span", { class: `state ${c.state}` }, c.state), "state"],
     ["Examples", "number", (c) => count(c.examples), "examples"],
+    ["Task time", "number", (c) => duration(c.task_seconds), "task_seconds", "From the grant of its last task to the arrival of its update"],
+    ["Speed", "number", (c) => (c.speed == null ? "–" : `${(c.speed < 100 ? number : count)(+c.speed.toPrecision(3))}/s`), "speed", "Examples that it trained on in a second, in its last task"],
     ["SRE", "number", (c) => c.sre?.toFixed(3) ?? "–", "sre", "How far its labels have moved since it last trained, in bits"],
     ["Weight", "number", (c) => percent(c.weight), "weight", "Of its last update, in that update's round"],
     ["Staleness", "number", (c) => count(c.staleness), "staleness", "Rounds that closed while it made its last update"],
-    ["Updates", "number", (c) => count(c.updates) + (c.discarded ? ` (${count(c.discarded)} discarded)` : ""), "updates"],
-    ["Share of the model", null, (c) => meter(c.share / largest, percent(c.share)), "share", "Its part of all the weight so far"],
-    ["Last error", "words", (c) => html("span", { class: c.error ? "error" : "muted" }, c.error ?? "–"), "error"],
+    ["Updates", "number", (c) => html("span", {}, count(c.updates), discarded(c)), "updates"],
+    ["Share of the model", "share", (c) => meter(c.share / largest, percent(c.share)), "share", "Its part of all the weight so far"],
+    ["Last error", "words", lastError, "error"],
   ];
-  const nobody = search ? "No client has such a name." : "No client has joined yet. Let one in with: trisafed invite NAME";
-  show("clients", rows.length ? table(columns, rows, sort) : empty(nobody));
+  show("clients", rows.length ? table(columns, rows, chosen) : empty(nobody(chosen, summary)));
 }
 
 function updates({ shares, updates }) {
@@ -49,7 +63,7 @@ export function drawRounds(rounds) {
   const columns = [
     ["Round", "number", (r) => count(r.round)],
     ["Time", "number", (r) => duration(r.seconds)],
-    ["Closed by", null, (r) => html("span", { class: r.updates ? null : "error" }, r.cause)],
+    ["Closed by", null, (r) => html("span", { class: r.updates ? null : "error" }, r.closed_by)],
     ["Layer scope", null, (r) => (r.updates ? scope(r) : "–")],
     ["Uploaded", "number", (r) => bytes(r.uploaded)],
     ...(rounds.some((r) => r.epsilon != null) ? [["ε", "number", (r) => number(r.epsilon)]] : []),

@@ -5,8 +5,8 @@ import { TIME_STEPS, byId, count, duration, empty, html, show, svg } from "./com
 const STATES = ["training", "uploading", "late", "silent", "gone", "idle"];
 const [LANE, BAR, TOP, BOTTOM, NAME_LENGTH] = [20, 12, 18, 20, 18];
 
-export function drawTimeline({ start, end, closes, lanes }) {
-  show("legend", ...STATES.map((state) => html("span", { class: `state ${state}` }, state)));
+export function drawTimeline({ start, end, closes, pauses, lanes }) {
+  show("legend", ...[...STATES, ...(pauses.length ? ["paused"] : [])].map((state) => html("span", { class: `state ${state}` }, state)));
   if (!lanes.length || end <= start) {
     show("timeline", empty("Each client gets a lane here once training begins."));
     return;
@@ -33,11 +33,15 @@ export function drawTimeline({ start, end, closes, lanes }) {
     const lane = svg("g", { "data-client": name },
       svg("text", { x: 0, y: y + BAR - 2 }, short, svg("title", {}, name)),
       svg("rect", { x: left, y, width: x(end) - left, height: BAR, rx: 2, class: "idle" }));
-    for (const [from, to, state] of spans) {
+    for (const [from, to, state, seconds] of spans) {
       const bar = { x: x(from), y, width: Math.max(2, x(to) - x(from) - 1), height: BAR, rx: 2, class: state };
-      lane.append(svg("rect", bar, svg("title", {}, `${name}: ${state} for ${duration(to - from)}`)));
+      lane.append(svg("rect", bar, svg("title", {}, `${name}: ${state} for ${duration(seconds)}`)));
     }
     picture.append(lane);
   });
+  for (const [from, to, seconds] of pauses) {
+    const band = { x: x(from), y: TOP - 2, width: Math.max(3, x(to) - x(from)), height: bottom - TOP + 2, class: "paused" };
+    picture.append(svg("rect", band, svg("title", {}, `This round was paused for ${duration(seconds)}`)));
+  }
   show("timeline", picture);
 }
