@@ -106,7 +106,7 @@ def test_a_large_private_run_is_paged_and_its_text_stays_text(lab, visit):
     expect(page.locator("#clients td.share").first).to_have_text("<0.01%")
 
     page.set_viewport_size({"width": 390, "height": 800})
-    page.locator("#clients td").last.scroll_into_view_if_needed()
+    page.locator("#clients td.words").first.scroll_into_view_if_needed()
     assert page.locator("#clients").evaluate("table => table.scrollLeft") > 400
     expect(page.locator("#clients td").first).to_be_in_viewport(ratio=1)
     page.wait_for_function("() => document.documentElement.scrollWidth === 390")

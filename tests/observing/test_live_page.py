@@ -85,16 +85,19 @@ def rounds_of_uploads(page):
         return page.locator(f"#timeline {query}").evaluate_all(script)
 
     lines = places("line", "x1")
-    return [sum(at < x - 0.5 for at in lines) for x in places("rect.uploading", "x")]
+    return [sum(at < x - 0.1 for at in lines) for x in places("rect.uploading", "x")]
 
 
 def test_the_page_tells_the_truth_through_a_pause_a_roll_back_a_kill_and_the_end(lab, visit):
     server = lab.server(three, settings={"evaluation.every": 1})
     url, site = url_of(server), Site(server, evaluates=True)
-    site.score(0.5, 0.66, 0.72, 0.78, 0.82, 0.85)
+    site.push(site.chunks(site.task()))
     page = visit(url)
+    says(page, "Too early to tell", "No score has come yet.")
+    site.answer(0.5)
+    site.score(0.66, 0.72, 0.78, 0.82, 0.85)
     says(page, "Improving")
-    expect(page.locator("#rounds tbody tr").first).to_contain_text("all answering")
+    expect(page.locator("#rounds tbody tr").first).to_contain_text("all answered")
 
     give_order(server.state, "pause")
     paused = clock(server)
@@ -125,6 +128,7 @@ def test_the_page_tells_the_truth_through_a_pause_a_roll_back_a_kill_and_the_end
     site = Site(server, evaluates=True)
     site.score(0.9, 0.3, 0.2)
     says(page, "Getting worse", "to 20.0%")
+    says(page, "Getting worse", "If the run ended now, it would deliver the model of round 12")
 
     hidden = visit(url)
     says(hidden, "Getting worse")
@@ -157,12 +161,17 @@ def test_refused_updates_stall_the_run_and_the_table_can_be_used_while_it_is_liv
         re.compile(r"\d\d:\d\d:\d\d: tensor")
     )
 
+    server = server.restart("--set", "schedule.quorum=2")
+    quick, slow = Site(server, "quick"), Site(server, "slow")
+
     def play_round(first, second):
         tasks = first.task(), second.task()
         number = first.push(first.chunks(tasks[0]))
         began = clock(server)
         wait_for(lambda: clock(server) > began + 0.1)
         second.push(second.chunks(tasks[1]))
+        for name in ("quick", "slow"):
+            server.wait_for_client(name, updates=number)
         expect(page.locator("#rounds td").first).to_have_text(str(number))
 
     play_round(quick, slow)

@@ -14,8 +14,10 @@ from tests.watching import dashboard_of, get, rollback, share, view, write_run
 from trisafed.cli.status import render_status
 from trisafed.server.observing.dashboard import Dashboard, Query
 from trisafed.server.observing.prometheus import Metrics
+from trisafed.server.observing.record import Record
 from trisafed.server.observing.status import read_status
 from trisafed.server.observing.tables import write_csv
+from trisafed.server.observing.timeline import timeline
 from trisafed.server.reporting.narration import describe_round
 from trisafed.server.rules.facts import RoundClosed
 from trisafed.server.storage.database import Database
@@ -78,9 +80,9 @@ def test_a_round_says_in_plain_words_what_closed_it(tmp_path):
 
     state = write_run(tmp_path, [asked("a"), asked("abc"), {"cause": "timer"}])
     assert [row["closed_by"] for row in Dashboard(state).view(Query())["rounds"]] == [
-        "its deadline",
-        "all but 2 answering",
-        "all answering",
+        "deadline",
+        "all but 2 answered",
+        "all answered",
     ]
 
 
@@ -94,6 +96,14 @@ def test_clients_are_sorted_both_ways_and_keep_their_places(tmp_path):
 
     assert (order(), order(descending=True)) == (("dacb", True), ("cadb", True))
     assert order(keep="b,a,gone") == ("badc", False)
+
+
+def test_the_timeline_shows_no_round_whose_activity_is_yet_to_be_written(tmp_path):
+    with closing(Database(write_run(tmp_path, [{}] * 5))) as database:
+        with database.transaction(durable=False):
+            database.set("live", {"began": 0, "clock": 3.5})
+        found = timeline(Record(database, running=True, touched=0), ["a"], None, 30)
+    assert (found["end"], len(found["closes"])) == (3, 3)
 
 
 def test_privacy_spent_stands_beside_its_budget(tmp_path):

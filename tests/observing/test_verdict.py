@@ -171,5 +171,5 @@ def test_a_finished_run_names_its_model_and_its_caveats_and_advises_no_more_trai
         "Finished",
         "The delivered model is that of round 9, with accuracy 10.0%. The run is over: round 9 was"
         " the last.",
-        ["b is missing.", "Round 1 scored best. `trisafed export --best` gives that model."],
+        ["b is missing.", "`trisafed export --best` gives the best-scored one, of round 1."],
     )

@@ -45,6 +45,11 @@ def is_blocked(record: Record) -> bool:
 def causes(record: Record) -> list[str]:
     found = [*_hold_ups(record), *_faults(record)] if _is_training(record) else []
     found += (record.ended or {}).get("caveats", ())
+    if record.has_declined and record.best and not record.ended:
+        found.append(
+            f"If the run ended now, it would deliver the model of round {record.best['round']:,},"
+            " whose scores are clearly better than the latest."
+        )
     if (target := record.last.get("restores")) is not None:
         found.append(f"Round {record.round:,} went back to round {target:,}.")
     score = record.latest_scores["clients"] or {}

@@ -19,7 +19,7 @@ _ROUNDS_A_PAGE = 10
 _RECENT_ROUNDS = 100
 _SHARES_SHOWN = 6
 _ROLLBACKS_SHOWN = 100
-_CLOSED_BY = {"count": "enough updates", "timer": "its deadline", "end": "the run's end"}
+_CLOSED_BY = {"count": "enough updates", "timer": "deadline", "end": "the run ended"}
 
 
 class Query(BaseModel):
@@ -96,6 +96,9 @@ def _metric(record: Record) -> Json | None:
     if not (main := next(iter(measures(record)), None)):
         return None
     best = record.best if record.best and record.best["source"] == main.source else None
+    # The loss breaks near ties, so the best model need not have the best value.
+    value = best["metrics"].get(main.name) if best else None
+    is_ahead = value is not None and (main.value is None or main.sign * (value - main.value) > 0)
     return {
         "source": main.source,
         "name": main.name,
@@ -103,7 +106,7 @@ def _metric(record: Record) -> Json | None:
         "is_share": main.is_share,
         "round": main.round,
         "is_delivered": bool(record.ended) and main.round == record.deployed,
-        "best": best and best["metrics"].get(main.name),
+        "best": value if is_ahead else None,
         "best_round": best and best["round"],
     }
 
@@ -113,7 +116,7 @@ def _closed_by(closed: Json) -> str:
         return str(_CLOSED_BY.get(closed["cause"], closed["cause"]))
     asked = {task["client"] for task in closed["activated"]}
     missing = len(asked - {share["client"] for share in closed["shares"]})
-    return f"all but {missing} answering" if missing else "all answering"
+    return f"all but {missing} answered" if missing else "all answered"
 
 
 def _round(closed: Json, record: Record) -> Json:

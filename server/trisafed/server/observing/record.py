@@ -47,9 +47,12 @@ class Record:
         self.began: float | None = (
             self.last["at"] - self.last["seconds"] if self.last else live.get("began")
         )
+        self.has_declined: bool = live.get("declined", False)
+        self.expects_scores: bool = running and live.get("scored", False)
         self.is_expecting: bool = running and live.get("expecting", False)
         passed = max(0, time.time() - live["time"]) if running and "time" in live else 0
-        self.now: float = max(live.get("clock", 0) + passed, self.last.get("at", 0))
+        self.published: float = live.get("clock", 0)  # when clients and activity were last written
+        self.now: float = max(self.published + passed, self.last.get("at", 0))
         # Those of training, which leave pauses out: each moves `began` on once it is over.
         self.seconds: float = self.last.get("seconds", 0)
         if self.began is not None:

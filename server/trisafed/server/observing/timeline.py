@@ -17,6 +17,7 @@ Mark: TypeAlias = tuple[float, float]
 
 def timeline(record: Record, names: Sequence[str], last: int | None, span: int) -> Json:
     """`span` rounds up to `last`, or up to now. Times are seconds of training."""
+    last = last or _last_with_activity(record)
     rounds = record.rounds_back_from(last or record.round, span + 1)[::-1]
     marks = [(closed["at"], closed["seconds"]) for closed in rounds]
     if not (rounds and (last or record.ended)):
@@ -40,6 +41,17 @@ def timeline(record: Record, names: Sequence[str], last: int | None, span: int) 
         ],
         "lanes": [{"name": name, "spans": _spans(lane, marks)} for name, lane in lanes.items()],
     }
+
+
+def _last_with_activity(record: Record) -> int | None:
+    """Activity is written twice a second, so short rounds can be ahead of it. None if none is."""
+    number = record.round
+    while record.running and number:
+        (closed,) = record.rounds(number - 1, 1)
+        if closed["at"] <= record.published:
+            return number if number < record.round else None
+        number -= 1
+    return None
 
 
 def _changes(

@@ -48,7 +48,7 @@ def _finished(record: Record) -> Verdict:
     reasons = []
     if best and best["round"] != delivered:
         reasons = [
-            f"Round {best['round']:,} scored best. `trisafed export --best` gives that model."
+            f"`trisafed export --best` gives the best-scored one, of round {best['round']:,}."
         ]
     tone = "warning" if record.ended.get("caveats") else "neutral"
     return Verdict(
@@ -63,7 +63,7 @@ def _unfinished(record: Record, history: History) -> Verdict:
         detail = f"Start the server on this folder to resume. {progress.detail}"
         return Verdict("neutral", "Stopped", detail, progress.reasons)
     if is_paused(record):
-        detail = f"The run goes on at `trisafed resume --state DIR`. {progress.detail}"
+        detail = f"`trisafed resume --state DIR` continues the run. {progress.detail}"
         return Verdict("neutral", "Paused", detail, progress.reasons)
     if record.began is None:
         return Verdict("neutral", "Not started", "No client has had a task yet.")
@@ -121,6 +121,8 @@ def _progress(record: Record, history: History, recent: Sequence[Json]) -> Verdi
 def _unmeasured(record: Record, notes: list[str]) -> Verdict:
     if not record.round:
         return Verdict("neutral", "Too early to tell", "No round has closed yet.")
+    if record.expects_scores:
+        return Verdict("neutral", "Too early to tell", "No score has come yet.", notes)
     advice = "Start the server again with --eval-data"
     if not record.setting("privacy.epsilon"):  # a private run asks no client for a score
         advice += ", or the clients with `evaluate`"

@@ -4,7 +4,7 @@ import threading
 import time
 
 LONGEST_WAIT = 10  # that a hidden page may ask for, in seconds
-_BETWEEN_REQUESTS = 3  # seconds, after which a page is taken to be closed
+_BETWEEN_REQUESTS = 5  # seconds, after which a page is taken to be closed
 _MOST_PAGES = 100
 
 

@@ -44,6 +44,10 @@ class Activity:
         self._durations: deque[float] = deque(maxlen=64)
         self._late_after = math.inf
 
+    @property
+    def has_scorers(self) -> bool:
+        return any(peer.evaluates for peer in self._peers.values())
+
     def hear(self, name: str) -> None:
         if name in self._peers:
             self._heard[name] = self._now()

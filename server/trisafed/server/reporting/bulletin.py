@@ -49,9 +49,12 @@ class Bulletin:
         live: dict[str, Any] = {"awaiting": awaiting}
         if coordinator:
             self._take_over(coordinator)
-            state, expecting = coordinator.run.state, coordinator.rules.is_expecting
+            state, rules = coordinator.run.state, coordinator.rules
             live |= {"began": state.began, "paused_at": state.paused_at, "has_pulse": True}
-            live["expecting"] = expecting(coordinator.now())
+            live["expecting"] = rules.is_expecting(coordinator.now())
+            live["declined"] = rules.has_declined
+            has_scorers = coordinator.activity.has_scorers and rules.epsilon() is None
+            live["scored"] = has_scorers or coordinator.scoring.board.source == "server"
         if live == self._published and not (coordinator and coordinator.activity.changed):
             return
         with self._database.transaction(durable=False):
@@ -91,7 +94,7 @@ def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
     member, task = state.members.get(name) or Member(), state.tasks.get(name)
     presence = coordinator.rules.present.get(name)
     report = presence.report if presence else None
-    work = member.work
+    work, failures = member.work, presence.failures if presence else 0
     is_private = state.private_rounds or state.private_round_is_open  # it keeps no true counts
     trained = work.seconds or member.took
     return {
@@ -108,8 +111,8 @@ def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
         "last_round": member.last_round or None,
         "task_seconds": member.took or None,
         "speed": member.examples * work.passes / trained if trained and not is_private else None,
-        "refused": member.refused,
-        "failures": presence.failures if presence else 0,
+        "refused": member.refused and failures > 0,  # one that joins again may have been mended
+        "failures": failures,
         "limited": member.limited,
         "stood_still": member.stood_still,
         "error": doing.error,

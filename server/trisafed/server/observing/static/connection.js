@@ -1,7 +1,7 @@
 // Asks the server for the run, again and again, and says how the asking goes.
 
 const POLL_MS = 1000;
-const SLOW_MS = 2000; // from which the page no longer calls itself live
+const SLOW_MS = 2000; // longer than the last answer took, from which the page no longer calls itself live
 const LONGEST_MS = 15000;
 const HIDDEN_WAIT = 10; // seconds that the server holds a hidden page's request, unless it ends
 const token = new URLSearchParams(location.search).get("token");
@@ -25,14 +25,17 @@ async function request(fields, signal) {
 // Returns a function that asks at once, for when `query()` has changed.
 export function follow(query, onAnswer, onSlow) {
   let timer, current;
+  let took = 0;
   async function poll(wait = 0) {
     clearTimeout(timer);
     current?.abort();
     const own = (current = new AbortController());
-    const timers = [setTimeout(onSlow, 1000 * wait + SLOW_MS), setTimeout(() => own.abort(), LONGEST_MS)];
+    const timers = [setTimeout(onSlow, 1000 * wait + took + SLOW_MS), setTimeout(() => own.abort(), LONGEST_MS)];
+    const began = performance.now();
     const answer = await request({ ...query(), viewer, wait }, own.signal);
     timers.forEach(clearTimeout);
     if (own !== current) return; // the user has asked for something else since
+    if (answer.view && !wait) took = performance.now() - began;
     try {
       onAnswer(answer);
     } finally {

@@ -49,10 +49,12 @@ function drawConnection(state, kind, note = "") {
   document.querySelector("main").classList.toggle("outdated", kind === "offline");
 }
 
+const isOver = () => view && (view.summary.ended || !view.summary.running);
+
 // What a running server said last is no longer known to be true.
 function drawLost(title, note) {
   drawConnection(title.toLowerCase(), "offline", note);
-  if (view && !view.summary.running) return;
+  if (isOver()) return;
   const detail = view ? `Its last word was "${view.verdict.title}", after round ${count(view.summary.round)}.` : "";
   drawVerdict({ tone: "neutral", title, detail, reasons: [] });
 }
@@ -70,7 +72,7 @@ function onAnswer({ view: fresh, refusal }) {
     drawVerdict(view.verdict, awaiting);
     drawFigures();
   } else if (refusal) drawLost("Offline", refusal);
-  else if (view && (view.summary.ended || !view.summary.running)) {
+  else if (isOver()) {
     drawConnection("closed", "", `The server has exited, so nothing more can be looked up. ${lookBack}`);
     drawVerdict(view.verdict);
   } else drawLost("Offline", `The server does not answer. ${lookBack}`);

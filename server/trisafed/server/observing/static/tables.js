@@ -63,7 +63,7 @@ export function drawRounds(rounds) {
   const columns = [
     ["Round", "number", (r) => count(r.round)],
     ["Time", "number", (r) => duration(r.seconds)],
-    ["Closed by", null, (r) => html("span", { class: r.updates ? null : "error" }, r.closed_by)],
+    ["Why it closed", null, (r) => html("span", { class: r.updates ? null : "error" }, r.closed_by)],
     ["Layer scope", null, (r) => (r.updates ? scope(r) : "–")],
     ["Uploaded", "number", (r) => bytes(r.uploaded)],
     ...(rounds.some((r) => r.epsilon != null) ? [["ε", "number", (r) => number(r.epsilon)]] : []),

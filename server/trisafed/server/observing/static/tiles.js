@@ -16,6 +16,7 @@ function score(metric) {
   let note = `round ${count(metric.round)}${metric.is_delivered ? ", delivered" : ""}`;
   if (metric.best_round === metric.round) note += ", the best";
   else if (metric.best != null) note += `; best ${format(metric.best)} in ${count(metric.best_round)}`;
+  else if (metric.best_round != null) note += `; the best model is ${count(metric.best_round)}`;
   return tile(title, format(metric.value), note);
 }
 
