@@ -16,10 +16,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from tests.harness import PATIENCE, ROOT, wait_for
+from tests.models import layered, shift
 from tests.simulator import parts
 from tests.simulator.parts import ALONE
 from trisafed.common.errors import TrisaFedError
@@ -219,3 +221,45 @@ def test_a_signal_ends_the_workers_quietly_even_as_they_start(tmp_path, number):
             os.killpg(main.pid, signal.SIGKILL)
     assert (main.returncode, out) == (128 + number, "")
     assert "Traceback" not in log and "Warning" not in log
+
+
+def passes_of(count):
+    def loop(model, data, task):
+        assert task.epochs == 3
+        for inputs, _ in (batch for _ in range(count) for batch in DataLoader(data, 10)):
+            model(inputs)
+        shift(model, 0.01)
+
+    return loop
+
+
+def test_time_follows_the_passes_that_a_loop_really_makes():
+    scenario = TINY.changed(rounds=1, speed={"examples_per_second": 1})
+    settings = scenario.settings_for("fedavg")
+    for count in (1, 5):
+        problem = Problem(parts.net(), parts.blobs(), parts.blobs(), passes_of(count))
+        result = simulate(scenario, settings, problem=problem, machines=ALONE)
+        assert result.final.seconds == pytest.approx(20 * count, abs=0.5)
+
+
+def test_a_loop_that_trains_nothing_is_no_result():
+    with pytest.raises(TrisaFedError, match="first tasks changed a weight"):
+        run(TINY.changed(rounds=5), loop=lambda *_: None)
+
+
+def test_the_model_is_scored_with_the_devices_own_local_layers(tmp_path):
+    def evaluate(model, data):
+        return len(data), {"loss": model.late[0]}
+
+    scenario = TINY.changed(settings={"layers.local": "late"})
+    problem = Problem(layered(), parts.blobs(), parts.blobs(), lambda m, *_: shift(m, 1), evaluate)
+    settings, path = scenario.settings_for("fedavg"), tmp_path / "model.safetensors"
+    result = simulate(scenario, settings, problem=problem, machines=ALONE, save=path)
+    assert result.final.metrics == {"loss": 2}
+    assert list(load_file(path)) == ["early"]
+
+
+def test_a_target_is_not_applied_to_a_guess():
+    result = run(evaluate=lambda model, data: (1, {"loss": 0.5, "dice": 0.1}))
+    with pytest.raises(TrisaFedError, match="the one that the target is for, of 'loss', 'dice'"):
+        result.reached(0.9)

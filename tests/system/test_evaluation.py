@@ -25,7 +25,7 @@ def test_clients_score_the_exact_model_and_the_server_reports_mean_and_spread(la
     result = server.status()["scores"]["clients"]
     assert (result["round"], result["clients"], result["examples"]) == (2, 2, 5)
     assert result["metrics"] == {"loss": 7}
-    assert result["spread"]["loss"] == {"deviation": 2, "low": 3, "high": 8}
+    assert result["spread"]["loss"] == {"deviation": 2, "low": 3, "high": 8, "clients": 2}
     assert "score of round 2 on 2 client(s): loss 7 ± 2 (3 to 8)" in server.log
 
 

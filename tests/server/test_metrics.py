@@ -1,0 +1,76 @@
+"""What a metric's name decides, and what it leaves to the user."""
+
+import pytest
+
+from trisafed.common.configuration import load_settings
+from trisafed.server.rules.metrics import deciding_metric, sign_of
+from trisafed.server.rules.scoreboard import Scoreboard
+from trisafed.server.rules.scores import server_score
+
+NAMES = {
+    1: "referral_auc cervical_auc eval_accuracy val/acc_epoch mIoU mAP@50 f1_macro hearing_loss_auc"
+    " Accuracy/val valAccuracy acc1 top5_accuracy exact_match r2_score c-index rougeL",
+    -1: "hd95 brier fid eval_loss dice_loss Loss/test valLoss error_rate cross_entropy brier_score"
+    " test_RMSE log_loss wer",
+    0: "epoch eval_runtime power tower loss_scale accuracy_std neg_log_loss one_minus_dice entropy"
+    " score 1 glossary error_reduction потеря",
+}
+
+
+@pytest.mark.parametrize("sign", NAMES)
+def test_a_direction_is_known_by_whole_words_or_not_at_all(sign):
+    assert {name: sign_of(name) for name in NAMES[sign].split()} == dict.fromkeys(
+        NAMES[sign].split(), sign
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "decides"),
+    [
+        ("epoch eval_loss eval_accuracy eval_runtime", "eval_accuracy"),
+        ("epoch eval_dice_loss eval_loss", "eval_loss"),
+        ("train_acc val_acc", "val_acc"),
+        ("balanced_accuracy accuracy", "accuracy"),
+        ("top1_acc top5_acc loss", "loss"),
+        ("epoch hd95", "hd95"),
+        ("height", "height"),
+        ("dice hd95", None),
+        ("epoch height", None),
+    ],
+)
+def test_no_metric_decides_by_its_place(names, decides):
+    assert deciding_metric(names.split(), None) == decides
+    assert deciding_metric(names.split()[::-1], None) == decides
+
+
+def board_after(scores, **settings):
+    board = Scoreboard(load_settings(overrides=settings), "server")
+    for number, metrics in enumerate(scores, 1):
+        board.record(server_score(number, 0, 1000, metrics))
+    return board
+
+
+@pytest.mark.parametrize("setting", [{"stop.target": 0.9}, {"evaluation.goal": "max"}])
+def test_a_target_or_goal_that_may_be_for_another_metric_is_asked_about(setting):
+    board = board_after([{"loss": 0.8, "dice": 0.2}], **setting)
+    assert (board.best, board.reason_to_stop()) == (None, None)
+    assert "set evaluation.metric" in board.question
+
+
+def test_a_rising_loss_is_no_decline_while_another_metric_improves():
+    losses = (1, 2, 3)
+    assert board_after([{"loss": loss, "auc": 1 / loss} for loss in losses]).has_declined()
+    assert not board_after([{"loss": loss, "auc": loss / 4} for loss in losses]).has_declined()
+
+
+def test_a_model_that_scores_nan_has_declined():
+    board = board_after([{"loss": 1}, {"loss": float("nan")}, {"loss": float("inf")}])
+    assert board.has_declined()
+    assert board.best.round == 1
+
+
+def test_a_stored_best_that_was_chosen_in_the_wrong_direction_ends_no_run():
+    worst, *better = (server_score(n, 0, 1, {"hd95": 10 - n}) for n in range(1, 5))
+    board = board_after([], **{"stop.plateau": 3})
+    board.restore(worst, better)
+    assert (board.best, board.reason_to_stop()) == (None, None)
