@@ -94,7 +94,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="fashion-mnist", help="or a copy on disk")
     parser.add_argument("--splits", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
-    parser.add_argument("--epochs", type=float, default=50)
+    parser.add_argument("--epochs", type=float, default=25)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     print("| split | published, % | best score, % | delivered, % | MB |\n|---|---|---|---|---|")

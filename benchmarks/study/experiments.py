@@ -69,7 +69,7 @@ def ablations(data):
     fashion = data["fashion-mnist"]
     changes = {
         "default": {},
-        "no label prior": {"train.label_prior": False},
+        "label prior": {"train.label_prior": True},
         "no MLU": {"layers.phase": 1},
         "IWE": {"weighting.information": "entropy"},
     }

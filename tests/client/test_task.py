@@ -4,9 +4,11 @@ import torch
 from tests.models import three
 from trisafed.client import Client, TrisaFedError
 
+PRIOR = {"train.label_prior": True}
+
 
 def test_the_label_prior_lowers_only_the_missing_classes(lab):
-    server = lab.server(three)
+    server = lab.server(three, settings=PRIOR)
     for task in Client(model=three(), labels=lambda: [0] * 31 + [1], **server.access("a")):
         # The classes that it holds have 16 examples on average, and 16^−¾ is an eighth.
         assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 1 / 8])
@@ -19,19 +21,19 @@ def test_the_label_prior_lowers_only_the_missing_classes(lab):
 
 
 def test_a_device_with_one_class_lowers_none(lab):
-    server = lab.server(three)
+    server = lab.server(three, settings=PRIOR)
     task = next(iter(Client(model=three(), labels=lambda: [1] * 9, **server.access("a"))))
     assert task.with_prior(torch.zeros(1, 3)).tolist() == [[0, 0, 0]]
 
 
 def test_a_run_without_the_prior_leaves_logits_alone(lab):
-    server, logits = lab.server(three, "--preset", "fedavg"), torch.zeros(1, 3)
+    server, logits = lab.server(three), torch.zeros(1, 3)
     task = next(iter(Client(model=three(), labels=lambda: [0], **server.access("a"))))
     assert task.with_prior(logits) is logits
 
 
 def test_mistakes_in_the_loop_are_named_and_leave_the_task_open(lab):
-    server = lab.server(three, "--rounds", 1)
+    server = lab.server(three, "--rounds", 1, settings=PRIOR)
     for task in Client(model=three(), labels=lambda: ["cat"], **server.access("a")):
         with pytest.raises(
             TrisaFedError, match="labels that number the model's 3 outputs, not 'cat'"
@@ -52,7 +54,8 @@ def test_mistakes_in_the_loop_are_named_and_leave_the_task_open(lab):
 
 def test_the_label_that_torch_ignores_is_no_class(lab):
     labels = [0] * 16 + [1] * 16 + [-100] * 50
-    task = next(iter(Client(model=three(), labels=lambda: labels, **lab.server(three).access("a"))))
+    server = lab.server(three, settings=PRIOR)
+    task = next(iter(Client(model=three(), labels=lambda: labels, **server.access("a"))))
     assert task.with_prior(torch.zeros(1, 3)).exp().tolist()[0] == pytest.approx([1, 1, 1 / 8])
 
 

@@ -18,7 +18,6 @@ _FEDAVG: dict[str, object] = {
     "wire.download": "lossless",
     "train.epochs": 3,
     "train.lr": 0.01,
-    "train.label_prior": False,
     "evaluation.deliver": "last",
 }
 _FEDOPT = _FEDAVG | {"train.epochs": 5}

@@ -189,7 +189,7 @@ class Train(Section):
     batch_size: Count = 32
     lr: PositiveFloat = 0.05
     proximal: NonNegativeFloat = 0
-    label_prior: bool = True
+    label_prior: bool = False
 
 
 class Evaluation(Section):
