@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 from tests.harness import wait_for
 from tests.models import adding, holding, layered, three
@@ -123,6 +124,20 @@ def test_every_site_is_heard_although_few_train_at_once(lab):
     for name in "abcdefg":
         server.client(name, three, adding(1))
     assert all(client["updates"] for client in server.final_clients().values())
+
+
+def guesser():
+    return nn.Linear(1, 3)
+
+
+def test_a_class_that_one_site_holds_is_as_likely_as_in_the_pooled_data(lab):
+    server = lab.server(guesser, "--epochs", 20, "--min-clients", 4)
+    for name, classes in zip("abcd", (2, 2, 2, 3), strict=True):
+        data = TensorDataset(torch.zeros(300, 1), torch.arange(300) % classes)
+        access = server.access(name)
+        lab.spawn(lambda data=data, access=access: Client(model=guesser(), **access).fit(data))
+    assert server.wait() == 0
+    assert server.exported()["bias"].softmax(0)[2] == pytest.approx(1 / 12, abs=0.03)
 
 
 def test_a_site_that_time_left_out_is_named_in_the_last_words(lab):
