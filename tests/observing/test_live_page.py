@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 from tests.harness import PATIENCE, ROOT, wait_for
 from tests.models import adding, three
 from tests.raw_client import RawClient
-from tests.watching import url_of, view
+from tests.watching import dashboard_of, url_of, view
 from trisafed.cli.status import render_status
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.server.observing.record import read
@@ -197,13 +197,15 @@ def test_refused_updates_stall_the_run_and_the_table_can_be_used_while_it_is_liv
     assert [row["name"] for row in rows] == ["quick", "slow"]
 
 
-def test_a_frozen_server_is_not_live_to_those_who_read_its_folder(lab):
+def test_a_frozen_server_is_not_live_to_those_who_read_its_folder(lab, visit):
     server = lab.server(three)
     wait_for(lambda: server.address and server.status()["awaiting"])
     server.freeze()
-    wait_for(lambda: "no sign of life" in render_status(server.status()))
+    page = visit(dashboard_of(lab, server.state))
+    expect(page.locator("#connection")).to_have_text("silent")
+    assert "no sign of life" in render_status(server.status())
     server.signal(signal.SIGCONT)
-    wait_for(lambda: not server.status()["silent_seconds"])
+    expect(page.locator("#connection")).to_have_text("live")
 
 
 @pytest.fixture

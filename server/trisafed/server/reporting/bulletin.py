@@ -9,7 +9,7 @@ from typing import Any
 
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.reporting.activity import Doing
-from trisafed.server.rules.state import Member
+from trisafed.server.rules.state import Member, State
 from trisafed.server.storage.database import Database
 
 log = logging.getLogger("trisafed")
@@ -53,7 +53,7 @@ class Bulletin:
             live |= {"began": state.began, "paused_at": state.paused_at, "has_pulse": True}
             live["expecting"] = rules.is_expecting(coordinator.now())
             live["declined"] = rules.has_declined
-            has_scorers = coordinator.activity.has_scorers and rules.epsilon() is None
+            has_scorers = coordinator.activity.has_scorers and not _is_private(state)
             live["scored"] = has_scorers or coordinator.scoring.board.source == "server"
         if live == self._published and not (coordinator and coordinator.activity.changed):
             return
@@ -89,14 +89,17 @@ class Bulletin:
         self._has_taken_over = True
 
 
+def _is_private(state: State) -> bool:
+    return bool(state.private_rounds or state.private_round_is_open)
+
+
 def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
     state, doing = coordinator.run.state, coordinator.activity.clients[name]
     member, task = state.members.get(name) or Member(), state.tasks.get(name)
     presence = coordinator.rules.present.get(name)
     report = presence.report if presence else None
     work, failures = member.work, presence.failures if presence else 0
-    is_private = state.private_rounds or state.private_round_is_open  # it keeps no true counts
-    trained = work.seconds or member.took
+    trained = 0 if _is_private(state) else work.seconds or member.took  # it keeps no true counts
     return {
         "name": name,
         "state": doing.state,
@@ -110,7 +113,7 @@ def _client(coordinator: Coordinator, name: str) -> dict[str, Any]:
         "discarded": member.discarded,
         "last_round": member.last_round or None,
         "task_seconds": member.took or None,
-        "speed": member.examples * work.passes / trained if trained and not is_private else None,
+        "speed": member.examples * work.passes / trained if trained else None,
         "refused": member.refused and failures > 0,  # one that joins again may have been mended
         "failures": failures,
         "limited": member.limited,
