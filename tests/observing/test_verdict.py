@@ -88,6 +88,11 @@ def test_a_healthy_run_improves_and_then_settles_without_flipping(noise, memory)
     assert all(len(story) <= 4 and -1 not in story for story in stories)
 
 
+def test_a_quick_start_with_few_scores_is_a_gain(verdict):
+    found = verdict(scores([0.35, 0.76, 0.82, 0.81, 0.85, 0.845, 0.855]))
+    assert (found.title, found.detail[:12]) == ("Improving", "The accuracy")
+
+
 def test_overfitting_is_suspected_of_a_falling_score_and_never_at_a_new_best(verdict):
     def story(values):
         rounds = [row | {"metrics": {"loss": 1 / n}} for n, row in enumerate(scores(values), 1)]

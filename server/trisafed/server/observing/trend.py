@@ -94,7 +94,10 @@ class Trend:
 
         held = self._reading.direction if self._reading else None
         direction = (gain > 0) - (gain < 0)
-        needed = slight if direction == held else max(2 * slight, _CLEAR * error)
+        # A quick start is over before there are points enough to show it between two windows.
+        climbed = self._sign * (after - fmean(values[:width])) > _COLLAPSE * error
+        is_going_on = direction == held or (held is None and climbed and direction > 0)
+        needed = slight if is_going_on else max(2 * slight, _CLEAR * error)
         if abs(gain) <= needed:
             direction = 0
         may_yet_show = held is None and gain > max(slight, error / 2) and width < _WIDEST

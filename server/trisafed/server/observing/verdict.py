@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from trisafed.server.observing.causes import causes, describe_silence, is_blocked, is_paused
+from trisafed.server.observing.causes import causes, is_blocked, is_paused
 from trisafed.server.observing.history import History
 from trisafed.server.observing.leads import leads
 from trisafed.server.observing.measures import measures
@@ -75,13 +75,12 @@ def _held_up(record: Record, recent: Sequence[Json]) -> Verdict | None:
     closes = [closed["seconds"] for closed in recent] + [0] * (len(recent) == record.round)
     longest = max((a - b for a, b in pairwise(closes)), default=float("inf"))
     is_overdue, blocked = waited > _OVERDUE * max(1, longest), is_blocked(record)
-    if record.silence and (is_overdue or blocked):
-        return Verdict("bad", "Stalled", describe_silence(record.silence))
     detail = f"Round {record.round + 1:,} has been open for {waited:,.0f} s."
-    if blocked and record.is_expecting:
+    if blocked and record.is_expecting and not record.silence:
         return Verdict("neutral", "Resuming", "The server has restarted, and expects its clients.")
     states = {client["state"] for client in record.clients}
-    if is_overdue and not blocked and states & {"training", "uploading", "late"}:
+    is_at_work = not (blocked or record.silence) and states & {"training", "uploading", "late"}
+    if is_overdue and is_at_work:
         return Verdict("warning", "Waiting", detail)
     return Verdict("bad", "Stalled", detail) if blocked or is_overdue else None
 
@@ -96,7 +95,7 @@ def _progress(record: Record, history: History, recent: Sequence[Json]) -> Verdi
     if not (found := [m for m in measures(record) if m.sign or m.question]):
         return _unmeasured(record, notes)
     if (main := found[0]).question:
-        detail = f"A restart of the server can settle this: {main.question}."
+        detail = f"The scores cannot be judged: {main.question}. A restart takes the new setting."
         return Verdict("neutral", "Not judged", detail, notes)
     if main.round is not None and main.value is None:
         detail = f"{main.label} of round {main.round:,} is NaN or infinite."
