@@ -40,6 +40,7 @@ NOT_RUN = {
     Block("docs/architecture.md", "PushUpdate"): "a diagram",
     Block("docs/from-flower.md", "NumPyClient"): "Flower's code, and Flower is not installed",
     Block("docs/observing.md", "lacks its quorum"): "output, with no command",
+    Block("docs/observing.md", "proxy_pass"): "it needs nginx. See test_live_page.py",
     Block("docs/quality.md", "benchmarks.suite"): "a long benchmark. See test_suite.py",
     Block("docs/reliability.md", "benchmarks.faults"): "a long benchmark. See test_fault_run.py",
     Block("docs/reliability.md", "benchmarks.soak"): "a long benchmark",
