@@ -49,7 +49,7 @@ def test_a_live_run_exports_while_snapshots_replace_each_other(lab):
     while (w := server.exported()["w"].tolist())[0] < 200:
         assert w == [w[0], w[0] + 1, w[0] + 2]
     assert len(list((server.state / "uploads").iterdir())) <= 34
-    assert len(list((server.state / "models").glob("snapshot-*"))) <= 2
+    assert len(list((server.state / "models").glob("snapshot-*"))) <= 6 + 2
 
 
 @pytest.mark.parametrize("run", [None, "format-2"])
@@ -96,13 +96,15 @@ def test_a_snapshot_that_was_cut_short_is_passed_over(lab, finished):
 
 
 def test_a_damaged_or_newer_folder_is_never_started_afresh(lab, finished):
-    (snapshot,) = (finished.state / "models").glob("snapshot-*")
+    (snapshot,) = (finished.state / "models").glob("snapshot-1-*")
     snapshot.write_bytes(snapshot.read_bytes()[:20])
     assert f"{snapshot} is damaged" in lab.server(three).error()
     Database(finished.state)._sql.execute(f"PRAGMA user_version = {FORMAT + 1}")
     assert "upgrade trisafed" in lab.server(three).error()
     for path in finished.state.glob("run.db*"):
         path.unlink()
+    assert "run.db is missing" in lab.server(three).error()
+    next(finished.state.glob("mark-*")).unlink()
     assert "but no run.db" in lab.server(three).error()
 
 

@@ -16,7 +16,7 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.proto import federation_pb2 as pb
 from trisafed.server.observing.record import read
 from trisafed.server.steering import give_order
-from trisafed.server.storage.versions import kept_versions, thin_out
+from trisafed.server.storage.versions import thinned
 
 
 def command(lab, server, *words):
@@ -103,10 +103,10 @@ def test_a_roll_back_restores_weights_momentum_and_average_and_can_be_undone(lab
     server = lab.server(three, "--preset", "fedavg", settings=settings)
     client = RawClient(server.address, "a", three())
     in_flight = train(client, 3)
-    files = set(server.state.glob("models/[ck]*")) | {server.state / "models/kept-1.safetensors"}
+    files = set(server.state.glob("models/*"))
     assert command(lab, server, "rollback") == "The run is at round 3. Kept rounds: 0, 1, 2."
     assert "cannot go back to round 7" in lab.run("rollback", 7, "--state", server.state).error()
-    assert set(server.state.glob("models/[ck]*")) == files
+    assert set(server.state.glob("models/*")) == files
 
     assert command(lab, server, "rollback", 2) == (
         "Round 4 is the model of round 2 again. Dropped 0 update(s) and 1 open task(s)."
@@ -233,11 +233,10 @@ def test_a_roll_back_keeps_an_earlier_best_and_renews_the_patience(lab, crashes)
     assert run.take("finish").round == 1
 
 
-def test_kept_versions_thin_out_with_age(tmp_path):
+def test_kept_versions_thin_out_with_age():
+    kept = []
     for number in (0, 1, 2, 4, 8, 16, *range(32, 1025, 32)):
-        (tmp_path / f"kept-{number}.safetensors").touch()
-        thin_out(tmp_path, 6)
-    kept = list(kept_versions(tmp_path))
+        kept = thinned([*kept, number], 6)
     assert (len(kept), kept[0], kept[-1]) == (6, 0, 1024)
     assert list(np.diff(kept)) == sorted(np.diff(kept), reverse=True)
 

@@ -59,8 +59,7 @@ def commits(folder):
             for files in (safe, at_risk):
                 if names[0] in files:
                     files ^= set(names)
-            if "kept-" not in names[1]:  # the journal does not rely on these
-                at_risk.add(str(Path(names[1]).parent))
+            at_risk.add(str(Path(names[1]).parent))
         else:
             at_risk.add(names[0])
     return found

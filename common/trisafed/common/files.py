@@ -1,9 +1,10 @@
 """Writing files that survive a crash whole, or not at all."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trisafed.common.errors import TrisaFedError
@@ -11,11 +12,16 @@ from trisafed.common.errors import TrisaFedError
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of files, to the disk."""
-    if os.name == "nt" and path.is_dir():
+    if sys.platform == "win32" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+            import fcntl
+
+            with suppress(OSError):  # some file systems can do no more
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
 

@@ -1,8 +1,8 @@
 """A state folder being served: opens or founds its run, and keeps it moving."""
 
 import logging
+import shutil
 import time
-import uuid
 from collections.abc import Callable, Sequence
 
 from trisafed.common.data.schema import Schema, SiteSummary, agree
@@ -13,6 +13,7 @@ from trisafed.common.protocol import layout_to_proto
 from trisafed.common.settings import Settings
 from trisafed.server.coordinator import Coordinator
 from trisafed.server.learning.global_model import GlobalModel
+from trisafed.server.network.entry import check_entry, gives_invites
 from trisafed.server.origins.origin import Origin, require_same_model
 from trisafed.server.parts import require_known_parts
 from trisafed.server.reporting.bulletin import Bulletin
@@ -20,14 +21,16 @@ from trisafed.server.reporting.narration import describe_layout
 from trisafed.server.rules.agreement import Agreement
 from trisafed.server.rules.privacy import check_budget
 from trisafed.server.steering import Orders, Verb
+from trisafed.server.storage.contents import stored_layout
 from trisafed.server.storage.database import DISK_ERRORS, Database
 from trisafed.server.storage.folder import Folder
-from trisafed.server.storage.run import Run, stored_layout
+from trisafed.server.storage.run import Run
 from trisafed.server.storage.stored_settings import changed_defaults, store_settings
 
 log = logging.getLogger("trisafed")
 
 _LONGEST_SLEEP = 0.5
+_LEAST_ROOM = 2**20  # for the journal
 _PRIVATE_SCHEMA = (
     "a private run cannot take its classes and columns from the sites' data; give the server a few"
     " public examples with --eval-data"
@@ -38,17 +41,25 @@ class Host:
     """After construction, its methods run on the worker's thread."""
 
     def __init__(
-        self, settings: Settings, folder: Folder, origin: Origin, wake: Callable[[], None]
+        self,
+        settings: Settings,
+        folder: Folder,
+        database: Database,
+        origin: Origin,
+        wake: Callable[[], None],
     ) -> None:
-        self._folder = folder
+        """It writes only once all is found sound, so a refused start changes nothing."""
+        self._folder, self._database = folder, database
         self._origin, self._wake = origin, wake
         self.coordinator: Coordinator | None = None
-        self._database = database = Database(folder.path, create=True)
         self._bulletin = Bulletin(database)
         self._agreement: Agreement | None = None
-        self._stopping = False
+        self.is_stopping = False
         self._disk_error = ""
+        self._room_needed = _LEAST_ROOM
         self._settings = settings
+        with database.transaction():
+            database.check()
         new_defaults = changed_defaults(database, settings)
         self._orders = Orders(folder)
         require_known_parts(settings)
@@ -65,22 +76,45 @@ class Host:
             difference = first_difference(specs_of(layout), offered, "that run", "this model")
             if difference:
                 raise TrisaFedError(f"{folder.path} holds a run of another model: {difference}")
-        self._run_id: str = database.get("run") or uuid.uuid4().hex
-        database.migrate()  # only now, so that a refused start leaves an old folder as it was
+        has_invites = gives_invites(database)
+        if not settings.server.insecure:
+            check_entry(folder.path, has_invites)
+        if run := Run.load(folder, database) if layout else None:
+            run.check_unread_files()
+
+        database.open_for_writing()
+        database.migrate()
+        self._run_id = database.run_id()
         if new_defaults:
             log.info("this run goes on with today's defaults: %s", "; ".join(new_defaults))
-            Run.load(folder, database).snapshot(thinning=False)  # with the settings of its journal
+        if run and (new_defaults or run.files.lacks_checksums):
+            self._bring_up_to_date(run)
+            run = None  # its model learns by the settings of its journal
         with database.transaction():
             database.set("run", self._run_id)
+            database.set("invites", has_invites)
             store_settings(database, settings)
             if origin.schema:
                 database.set("schema", origin.schema.model_dump(mode="json"))
         if layout:
-            self._resume()
+            self._resume(run or Run.load(folder, database))
         elif offered:
             self._found(offered)
         elif not (origin.awaits_schema or origin.has_weights_only):
             raise TrisaFedError("a new run needs a model: --model pkg.mod:build")
+
+    def note_invites(self) -> None:
+        """From now on, a missing access.db is a loss."""
+        with self._database.transaction():
+            self._database.set("invites", True)
+
+    def can_store(self) -> bool:
+        """Whether the disk works, and has room for an update. Any thread may ask."""
+        try:
+            room = shutil.disk_usage(self._folder.path).free
+        except OSError:
+            return False
+        return room >= self._room_needed and not self._disk_error
 
     def welcome(self, name: str, specs: Sequence[TensorSpec]) -> tuple[Coordinator, pb.Welcome]:
         if self.coordinator is None and self._origin.has_weights_only:
@@ -109,7 +143,9 @@ class Host:
         return self._origin.schema
 
     def stop(self) -> None:
-        self._stopping = True
+        """Any thread may call it."""
+        self.is_stopping = True
+        self._wake()
 
     def tick(self) -> float | None:
         self._require_sound_disk()
@@ -127,8 +163,8 @@ class Host:
                 log.error("cannot write to %s, and will keep trying: %s", self._folder.path, error)
             self._disk_error = str(error)
         done = coordinator and coordinator.is_done() and not self._settings.server.keep_serving
-        if self._stopping or done:
-            self._close()
+        if self.is_stopping or done:
+            self._store_last()
             return None
         return wait
 
@@ -149,22 +185,27 @@ class Host:
             raise TrisaFedError(_PRIVATE_SCHEMA)
 
     def _require_sound_disk(self) -> None:
+        if self.coordinator:
+            self.coordinator.run.require_whole_model()
         if self._database.is_in_doubt:
             raise TrisaFedError(
                 f"the disk failed to sync {self._folder.path / 'run.db'}; check it, then start the"
                 " server again to resume"
             )
 
-    def _close(self) -> None:
+    def _store_last(self) -> None:
         try:
             if self.coordinator:
-                self.coordinator.scoring.close()
                 self.coordinator.run.snapshot()
                 self._folder.remove_spares()
             self._bulletin.publish(self.coordinator, "")
         except DISK_ERRORS as error:
             log.warning("no last snapshot, but the journal holds every update: %s", error)
-        self._database.close()
+
+    def close(self) -> None:
+        """Once the worker has ended, for whatever reason."""
+        if self.coordinator:
+            self.coordinator.scoring.close()
 
     def _other_clients(self) -> set[str]:
         return set(self.coordinator.rules.present) if self.coordinator else set()
@@ -208,8 +249,19 @@ class Host:
             self.coordinator = None
             raise
 
-    def _resume(self) -> None:
-        run = Run.load(self._folder, self._database)
+    def _bring_up_to_date(self, run: Run) -> None:
+        """Formats 1 and 2 cannot tell what a crash left over from what their journal has lost."""
+        needed = run.upload_names()
+        sealed = (path for path in self._folder.uploads.iterdir() if path.suffix != ".part")
+        strays = [path for path in sealed if path.name not in needed]
+        if strays and run.files.lacks_checksums:
+            aside = self._folder.new_place_aside()
+            for path in strays:
+                path.replace(aside / path.name)
+            log.warning("run.db knows nothing of %d upload(s), now in %s", len(strays), aside)
+        run.snapshot(thinning=False)
+
+    def _resume(self, run: Run) -> None:
         run.remove_leftovers()
         log.info("resuming %s after round %d", self._folder.path, run.state.version)
         self._coordinate(run)
@@ -218,5 +270,8 @@ class Host:
         _ = run.model.optimizer  # one that cannot work must fail now
         evaluator = self._origin.into_evaluator()
         self.coordinator = Coordinator(run, self._settings, evaluator, self._wake)
+        arrays = zip(run.model.layout, run.model.weights, strict=True)
+        largest_update = sum(array.nbytes for group, array in arrays if not group.role.is_constant)
+        self._room_needed = _LEAST_ROOM + largest_update
         for line in describe_layout(run.model.layout).splitlines():
             log.info(line)

@@ -5,7 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from trisafed.common.codecs import CODECS, codec_named, decode_piece
 from trisafed.common.errors import Refused
 from trisafed.common.layout import Array, Group, Layout, Role
+from trisafed.server.integrity import Damaged, checksum
 from trisafed.server.rules.facts import Section, Update
 
 _SKETCH = 32
@@ -114,26 +116,45 @@ class StoredPart:
     group: Group
     codec: str
     bounds: Sequence[int]  # where in the file each piece starts, and where the last ends
+    checksums: Sequence[int]  # none in a simulation, or from formats 1 and 2
 
     def read(self, piece: slice) -> Array:
         """The values, in an array that the caller may overwrite."""
         number = piece.start // next(self.group.pieces()).stop  # all but the last are as long
+        return decode_piece(self.codec, self.checked_bytes(number), piece, self.group.dtype)
+
+    def checked_bytes(self, number: int) -> memoryview:
         start, stop = self.bounds[number : number + 2]
         data = np.empty(stop - start, np.uint8).data
         with self.open() as file:
             file.seek(start)
-            count = file.readinto(data)  # type: ignore[attr-defined]
-        return decode_piece(self.codec, data[:count], piece, self.group.dtype)
+            if file.readinto(data) < len(data):  # type: ignore[attr-defined]
+                raise Damaged(Path(file.name), "is cut short")
+            if self.checksums and checksum(data) != self.checksums[number]:
+                raise Damaged(Path(file.name), "is damaged: it fails its checksum")
+        return data
 
 
 def stored_parts(
     layout: Layout, update: Update, open_upload: Callable[[str], BinaryIO]
 ) -> Iterator[tuple[int, StoredPart]]:
-    offset, recorded = 0, iter(update.lengths)
+    offset, recorded, checksums = 0, iter(update.lengths), iter(update.checksums)
     for index, codec in update.parts:
         group = layout[index]
         fixed = (CODECS[codec].size(p.stop - p.start, group.dtype) for p in group.pieces())
         sizes = [next(recorded) if size is None else size for size in fixed]
-        bounds = list(accumulate(sizes, initial=offset))
-        yield index, StoredPart(partial(open_upload, update.file), group, codec, bounds)
+        bounds, own = list(accumulate(sizes, initial=offset)), list(islice(checksums, len(sizes)))
+        yield index, StoredPart(partial(open_upload, update.file), group, codec, bounds, own)
         offset = bounds[-1]
+
+
+def stored_pieces(
+    layout: Layout, update: Update, open_upload: Callable[[str], BinaryIO]
+) -> Iterator[memoryview]:
+    for _, part in stored_parts(layout, update, open_upload):
+        yield from map(part.checked_bytes, range(len(part.bounds) - 1))
+
+
+def check_stored(layout: Layout, update: Update, open_upload: Callable[[str], BinaryIO]) -> None:
+    for _ in stored_pieces(layout, update, open_upload):
+        pass

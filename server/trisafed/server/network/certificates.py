@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import write_private
+from trisafed.server.integrity import Damaged
 
 # The authority signs for one server only, so clients check this name, whatever address they dial.
 SERVER_NAME = "trisafed-server"
@@ -34,9 +35,16 @@ class Authority:
             write_private(path, _key_text(key) + _sign(draft, key))
         try:
             loaded = serialization.load_pem_private_key(path.read_bytes(), None)
-            self._certificate = x509.load_pem_x509_certificate(path.read_bytes())
-        except ValueError as error:
-            raise TrisaFedError(f"{path} is damaged; restore it from a backup") from error
+            self._certificate = certificate = x509.load_pem_x509_certificate(path.read_bytes())
+            # The signature is the checksum: of the certificate, and of the key that made it.
+            certificate.verify_directly_issued_by(certificate)
+            is_pair = loaded.public_key() == certificate.public_key()
+        except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
+            is_pair = False
+        if not is_pair:
+            raise Damaged(
+                path, "is damaged: it holds no key with a certificate that the key signed"
+            )
         assert isinstance(loaded, ec.EllipticCurvePrivateKey)
         self._key = loaded
 

@@ -16,6 +16,7 @@ from trisafed.common.dialling import HEARTBEAT_SECONDS
 from trisafed.common.errors import Busy, NameTaken, TrisaFedError, Unauthorized
 from trisafed.common.protocol import DEVICE_HEADER, NAME_HEADER, check_name
 from trisafed.common.settings import Limits
+from trisafed.server.integrity import Damaged
 from trisafed.server.network.access import Access
 from trisafed.server.storage.database import DISK_ERRORS
 
@@ -24,6 +25,7 @@ log = logging.getLogger("trisafed")
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
 _SWEEPS_PER_SECOND = 4
+_FAILURE_SECONDS = 60  # not for good, since a balancer may keep the next attempt away
 _STATUS = {
     Unauthorized: grpc.StatusCode.UNAUTHENTICATED,
     NameTaken: grpc.StatusCode.ALREADY_EXISTS,
@@ -51,7 +53,12 @@ class Gate:
         self._calls: set[Call] = set()
         self._transfers: dict[tuple[str, str], Call] = {}
         self._requests: Counter[str] = Counter()  # in the current second
-        self._disk_error = ""
+        self._disk_error, self._failed_at = "", -math.inf
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether a call has lately failed for the disk's sake, and no upload has worked since."""
+        return time.monotonic() < self._failed_at + _FAILURE_SECONDS
 
     @property
     def is_downloading(self) -> bool:
@@ -81,6 +88,8 @@ class Gate:
                     self._transfers[name, transfer] = call
                 try:
                     yield call
+                    if transfer == "upload":
+                        self._failed_at = -math.inf
                 finally:
                     self._calls.remove(call)
                     if transfer and self._transfers.get((name, transfer)) is call:
@@ -89,16 +98,22 @@ class Gate:
             if call and call.error:
                 await _abort(context, call.error)
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the call took too long")
+        except Damaged as error:
+            self._note_failure("cannot read the state folder: %s", error)
+            await _abort(context, Busy("a file of the server is damaged"))
         except TrisaFedError as error:
             if call and not transfer and not isinstance(error, Busy):
                 log.warning("refused %s: %s", call.name, error)
             await _abort(context, error)
         except DISK_ERRORS as error:
-            if self._disk_error != str(error):
-                log.error("cannot store what a client sent; it will try again: %s", error)
-            self._disk_error = str(error)
+            self._note_failure("cannot store what a client sent; it will try again: %s", error)
             cause = getattr(error, "strerror", None) or error  # without the server's paths
             await _abort(context, Busy(f"the server cannot write to its disk: {cause}"))
+
+    def _note_failure(self, message: str, error: Exception) -> None:
+        if self._disk_error != str(error):
+            log.error(message, error)
+        self._disk_error, self._failed_at = str(error), time.monotonic()
 
     async def identify(self, context: Context) -> tuple[str, str | None]:
         headers = dict(context.invocation_metadata() or ())
@@ -123,7 +138,8 @@ class Gate:
             self._requests.clear()
             for _ in range(_SWEEPS_PER_SECOND):
                 await asyncio.sleep(1 / _SWEEPS_PER_SECOND)
-                with suppress(*DISK_ERRORS):  # new calls report it, and sweeping has to go on
+                # New calls report it, and sweeping has to go on.
+                with suppress(Damaged, *DISK_ERRORS):
                     await self._end_revoked_calls()
 
     async def _end_revoked_calls(self) -> None:

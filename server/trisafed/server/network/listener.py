@@ -1,5 +1,6 @@
 """The gRPC server: its port, TLS and limits, and the services on it."""
 
+import asyncio
 import logging
 import socket
 import ssl
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import grpc
 from google.protobuf.json_format import MessageToDict, ParseDict
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from pydantic import ValidationError
 
@@ -23,6 +24,7 @@ from trisafed.server.host import Host
 from trisafed.server.network.access import Access
 from trisafed.server.network.certificates import SERVER_NAME, Authority
 from trisafed.server.network.gate import Context, Gate
+from trisafed.server.network.health import Health
 from trisafed.server.network.presence import Presence
 from trisafed.server.network.transfers import Transfers
 from trisafed.server.worker import Worker
@@ -53,6 +55,7 @@ class Listener:
             ]
         )
         self.access: Access | None = None
+        self._chores: list[asyncio.Task[None]] = []
         server = settings.server
         host = host_of(server.listen)
         if server.insecure:
@@ -118,14 +121,17 @@ class Listener:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE, handlers)]
         )
-        checks = health.aio.HealthServicer()
-        await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
+        checks = Health(lambda: host.can_store() and not self.gate.is_failing)
+        await checks.refresh()
+        health_pb2_grpc.add_HealthServicer_to_server(checks.servicer, self._server)
         names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._server)
         await self._server.start()
+        self._chores = list(map(asyncio.create_task, (self.gate.sweep(), checks.watch())))
 
     async def stop(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
         self.gate.close()
         await self._server.stop(grace=1)
         if self.access:

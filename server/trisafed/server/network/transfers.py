@@ -153,4 +153,5 @@ class Transfers:
         except BaseException:
             asyncio.get_running_loop().run_in_executor(None, spool.discard)
             raise
-        return replace(inspection.measured(update), file=spool.name, bytes=spool.size)
+        update = inspection.measured(update)
+        return replace(update, file=spool.name, bytes=spool.size, checksums=tuple(spool.checksums))

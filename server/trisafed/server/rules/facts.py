@@ -69,6 +69,7 @@ class Update:
     file: str = ""
     bytes: int = 0
     lengths: tuple[int, ...] = ()  # of the pieces whose codec has no fixed size, in order
+    checksums: tuple[int, ...] = ()  # of the file's pieces. Formats 1 and 2 have none.
     kind: Literal["update"] = "update"
 
 

@@ -3,14 +3,15 @@
 import os
 import secrets
 import threading
+import time
 from collections.abc import Collection, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
-
-from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import sync
+from trisafed.server.integrity import Damaged, checksum
+from trisafed.server.storage.lock import is_locked, lock
 
 
 class Folder:
@@ -18,47 +19,45 @@ class Folder:
         self.path = path
         self.uploads = path / "uploads"
         self.models = path / "models"
-        self._lock = FileLock(path / "server.lock", thread_local=False)
         self.orders = path / "orders"
         self._spares = path / "spares"
         self._spare_files: list[Path] = []
 
-    def claim(self) -> None:
-        """Become its one server, until `release` or the end of the process."""
-        # Starting afresh beside stray files would delete them, or a run that has lost its index.
-        if not (self.path / "run.db").exists():
-            for stray in (*self.models.glob("*"), *self.uploads.glob("*")):
-                raise TrisaFedError(f"{self.path} holds {stray} but no run.db; use another --state")
+    def make(self) -> None:
         is_new = not self.path.exists()  # the parent of one that was made for us may be unreadable
         for folder in (self.path, self.uploads, self.models, self.orders, self._spares):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in (self.path, self.path.absolute().parent) if is_new else (self.path,):
             sync(folder)
-        try:
-            self._lock.acquire(timeout=0.5)  # `is_served` may hold it for an instant
-        except Timeout:
-            raise TrisaFedError(f"another server is using the state folder {self.path}") from None
-        remove_others(self.orders, "*", ())  # meant for a server that has gone
 
-    def release(self) -> None:
-        self._lock.release()
+    def claim(self) -> ExitStack:
+        """Become its one server, until the result is closed or the process ends."""
+        self.make()
+        held = lock(self.path)
+        remove_others(self.orders, ())  # meant for a server that has gone
+        return held
 
     def is_served(self) -> bool:
-        try:
-            with self._lock.acquire(timeout=0):
-                return False
-        except Timeout:
-            return True
-        except OSError:  # a read-only copy
-            return False
+        return is_locked(self.path)
+
+    def new_place_aside(self) -> Path:
+        """A folder for files that the run has no more use for, and may not delete."""
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        for folder in (self.path / "set-aside", self.path / "set-aside" / name):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            sync(folder.parent)
+        return folder
 
     def open_upload(self, name: str) -> BinaryIO:
-        return (self.uploads / name).open("rb", buffering=0)
+        try:
+            return (self.uploads / name).open("rb", buffering=0)
+        except FileNotFoundError:
+            raise Damaged(self.uploads / name, "is missing") from None
 
     def create_upload(self, path: Path) -> None:
         try:
             self._spare_files.pop().replace(path)
-        except (IndexError, FileNotFoundError):
+        except (IndexError, FileNotFoundError, PermissionError):
             path.touch()
 
     def remove_upload(self, name: str) -> None:
@@ -66,15 +65,17 @@ class Folder:
 
     def retire_upload(self, name: str) -> None:
         """The file is kept as a spare: overwriting takes half as long as writing afresh."""
-        self._spare_files.append((self.uploads / name).replace(self._spares / name))
+        # Windows refuses while someone reads the file. The next start deletes it.
+        with suppress(FileNotFoundError, PermissionError):
+            self._spare_files.append((self.uploads / name).replace(self._spares / name))
 
     def remove_spares(self) -> None:
         self._spare_files = []
-        remove_others(self._spares, "*", ())
+        remove_others(self._spares, ())
 
 
-def remove_others(folder: Path, pattern: str, keep: Collection[str]) -> None:
-    for path in folder.glob(pattern):
+def remove_others(folder: Path, keep: Collection[str]) -> None:
+    for path in folder.glob("*"):
         if path.name not in keep:
             path.unlink(missing_ok=True)
 
@@ -85,6 +86,7 @@ class Spool:
     def __init__(self, folder: Folder, task: int) -> None:
         self.name = f"{task}-{secrets.token_hex(4)}"
         self.size = 0
+        self.checksums: list[int] = []
         self._folder, self._path = folder, folder.uploads / f"{self.name}.part"
         self._lock = threading.Lock()
         self._discarded = False
@@ -97,7 +99,9 @@ class Spool:
                 self._folder.create_upload(self._path)
             with self._path.open("r+b") as file:
                 file.seek(self.size)
-                self.size += sum(map(file.write, pieces))
+                for piece in pieces:
+                    self.checksums.append(checksum(piece))
+                    self.size += file.write(piece)
 
     def seal(self) -> None:
         """After this, the file survives a power cut."""

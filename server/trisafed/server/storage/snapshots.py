@@ -1,17 +1,40 @@
 """Nested dicts and lists of arrays in a safetensors file, with no pickle."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.model_file import Framework, load_model_file, save_model_file
+from trisafed.common.files import sync
+from trisafed.common.model_file import (
+    Framework,
+    load_model_file,
+    save_model_file,
+    saving_model_file,
+)
+from trisafed.server.integrity import file_checksum
 
 
 def save_tree(path: Path, tree: object, framework: Framework = "numpy") -> None:
     """The keys of dicts come back as strings. With torch, arrays come back as tensors."""
+    save_model_file(path, *_flattened(tree, framework), framework)
+
+
+def save_checked_tree(path: Path, tree: object, framework: Framework) -> int:
+    """Returns the file's checksum, which is taken from the cache while the disk is writing."""
+    with (
+        saving_model_file(path, *_flattened(tree, framework), framework) as draft,
+        ThreadPoolExecutor(1, "checksum") as pool,
+    ):
+        checksum = pool.submit(file_checksum, draft)
+        sync(draft)
+        return checksum.result()
+
+
+def _flattened(tree: object, framework: Framework) -> tuple[dict[str, Any], dict[str, str]]:
     leaves: dict[str, Any] = {}
 
     def refer(value: object) -> object:
@@ -19,8 +42,7 @@ def save_tree(path: Path, tree: object, framework: Framework = "numpy") -> None:
         leaves[key] = _as_tensor(value) if framework == "torch" else value
         return {"$tensor": key}
 
-    outline = json.dumps(tree, default=refer)
-    save_model_file(path, leaves, {"tree": outline}, framework)
+    return leaves, {"tree": json.dumps(tree, default=refer)}
 
 
 def load_tree(path: Path, framework: Framework = "numpy") -> Any:

@@ -1,0 +1,1 @@
+"""What an operator does to a state folder: verify, back up, restore and recover it."""
