@@ -8,9 +8,10 @@ import grpc
 import numpy as np
 import pytest
 
-from tests.harness import wait_for
+from tests.harness import PATIENCE, wait_for
 from tests.models import layered, three
 from tests.raw_client import RawClient
+from trisafed.cli.health import require_serving
 from trisafed.client import Client
 from trisafed.common.errors import TrisaFedError
 from trisafed.server.steering import give_order
@@ -125,3 +126,19 @@ def test_a_skip_that_cannot_be_stored_is_repeated_without_haste(lab, disk, caplo
     assert next(tasks).submit(examples=1)
     tasks.close()
     assert "requests a second" not in caplog.text
+
+
+def test_health_says_when_the_disk_is_full_and_when_it_has_room_again(lab, disk):
+    server = lab.server(layered)
+
+    def trouble():
+        try:
+            return require_serving(server.address, None, PATIENCE)
+        except TrisaFedError as error:
+            return str(error)
+
+    assert not trouble()
+    disk(2**20)  # less than an update needs, though no client has tried yet
+    assert "its disk is full or failing" in wait_for(trouble)
+    disk(None)
+    wait_for(lambda: not trouble())

@@ -54,8 +54,10 @@ def test_it_resumes_with_its_open_round_moments_and_average(lab, state):
     assert [share["client"] for share in server.rounds()[3]["shares"]] == ["a", "b"]
 
 
-def test_its_invites_stand(state):
-    with closing(Access(state)) as access:
+@pytest.mark.parametrize("migrated", [False, True])
+def test_its_invites_stand(state, migrated):
+    with closing(Access(state, create=migrated)) as access:
+        assert access.check().address == "127.0.0.1:50051"
         assert access.identify("secret-of-clinic", "")[0] == "clinic"
         assert access.identify("secret-of-fleet", "1" * 32)[0] == "fleet-1"
         with pytest.raises(Unauthorized, match="has enrolled all"):

@@ -60,6 +60,11 @@ class Host:
         self._settings = settings
         with database.transaction():
             database.check()
+        if folder.backup_sign.exists():
+            raise TrisaFedError(
+                f"{folder.path} is a backup of a private run, and lacks the privacy spent since;"
+                " put it into a state folder with `trisafed restore`"
+            )
         new_defaults = changed_defaults(database, settings)
         self._orders = Orders(folder)
         require_known_parts(settings)

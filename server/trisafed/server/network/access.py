@@ -174,7 +174,10 @@ class Access:
             return sorted(set(names) - set(self.names()))
 
     def revoked(self) -> set[str]:
-        return {credential.hash for credential in self._credentials("revoked")}
+        """Asked often, so with no checksums. They are checked when a credential is next used."""
+        with self._lock, self._tables.reading():
+            rows = self._sql.execute("SELECT hash FROM credentials WHERE revoked")
+            return {credential for (credential,) in rows}
 
     def identify(self, secret: str, device: str) -> tuple[str, str]:
         """The caller's name, and the hash of its credential."""

@@ -207,11 +207,15 @@ class Database:
             return None
         return Mark(*map(self._tables.entry, Mark._fields))
 
-    @property
-    def is_ahead_of_mark(self) -> bool:
-        """A crash can leave it so."""
+    def doubt(self) -> Damaged | None:
+        """For when a file that it lists is lost: it may be the one that is out of place.
+
+        By itself, to be ahead of the mark is no damage, since a crash can leave it so.
+        """
         own, marks = self.mark(), marks_in(self.path.parent)
-        return bool(own and marks and own.commits > marks[-1].commits)
+        if not (own and marks and own.commits > marks[-1].commits):
+            return None
+        return Damaged(self.path, "or run.db-wal may be a later copy than the rest of the folder")
 
     def open_for_writing(self) -> None:
         if self._is_writable:
@@ -261,7 +265,9 @@ class Database:
             with self._sql:
                 self._sql.execute("BEGIN")
                 yield
-                if durable and self._sql.total_changes > changes and (mark := self.mark()):
+                if self._sql.total_changes == changes:
+                    self._sql.rollback()  # a commit fails if a read has met damage
+                elif durable and (mark := self.mark()):
                     mark = mark._replace(commits=mark.commits + 1)
                     self._tables.set_entry("commits", mark.commits)
         except sqlite3.OperationalError as error:

@@ -20,6 +20,7 @@ class Folder:
         self.uploads = path / "uploads"
         self.models = path / "models"
         self.orders = path / "orders"
+        self.backup_sign = path / "private-backup"  # in a private run's, which may not be served
         self._spares = path / "spares"
         self._spare_files: list[Path] = []
 

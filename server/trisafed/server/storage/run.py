@@ -314,7 +314,6 @@ def _beside_a_server(database: Database, has_moved_on: Callable[[], bool]) -> It
     except Damaged as error:
         if has_moved_on():
             raise FileNotFoundError(f"{error.path} was replaced while it was read") from None
-        if database.is_ahead_of_mark:
-            doubt = "Or run.db or run.db-wal is a later copy than the rest of the folder"
-            raise Damaged(error.path, f"{error.fault}. {doubt}") from None
+        if doubt := database.doubt():
+            raise Damaged(error.path, f"{error.fault}. {doubt.path} {doubt.fault}") from None
         raise

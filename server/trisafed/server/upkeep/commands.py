@@ -37,6 +37,8 @@ def backup(state: Path, out: Path) -> str:
     with staging(out.parent) as staged:
         findings = examine(Folder(state), staged)
         _require_sound(state, findings)
+        if findings.contents and findings.contents.settings.privacy.epsilon:
+            staged.backup_sign.touch(mode=0o600)
         sync_all(staged)
         staged.path.rename(out)
     sync(out.parent)
@@ -56,9 +58,8 @@ def restore(source: Path, state: Path, spent: float | None = None) -> str:
             later = _progress(folder, database)
             if contents := Contents.read(staged, database):
                 now = contents.last_state()
-                known = max([now.private_rounds, *(mark.private_rounds for mark in later)])
-                count = private_rounds(contents.settings.privacy, known, bool(later), spent)
-                if count > now.private_rounds:
+                count = _rounds_to_charge(folder, contents, later, spent)
+                if count > now.private_rounds or contents.files.lacks_checksums:
                     sound = SoundModel(now.version, contents)
                     go_on_from(staged, database, contents, sound, set(), count)
                 words += _privacy(contents, count)
@@ -71,7 +72,9 @@ def restore(source: Path, state: Path, spent: float | None = None) -> str:
                     "Invites are as they were then: revoke again any that you revoked since."
                 )
             _succeed(folder, database)
-        return " ".join([*words, *_set_aside(swap_in(staged, folder))])
+        words += _set_aside(swap_in(staged, folder))
+        folder.backup_sign.unlink(missing_ok=True)
+        return " ".join(words)
 
 
 def recover(state: Path, spent: float | None = None) -> str:
@@ -93,11 +96,7 @@ def recover(state: Path, spent: float | None = None) -> str:
                 contents = replace(findings.contents, files=files)
                 with database.transaction():
                     files.store(database)
-                later = _progress(folder, database)
-                known = max(
-                    [contents.last_state().private_rounds, *(m.private_rounds for m in later)]
-                )
-                count = private_rounds(contents.settings.privacy, known, bool(later), spent)
+                count = _rounds_to_charge(folder, contents, _progress(folder, database), spent)
                 sound = last_sound_model(findings, contents)
                 assert sound
                 go_on_from(staged, database, contents, sound, findings.lost_files, count)
@@ -123,6 +122,15 @@ def _progress(folder: Folder, database: Database) -> list[Mark]:
             rounds = contents.last_state().private_rounds if contents else 0
             marks.append((there.mark() or own)._replace(private_rounds=rounds))
     return marks
+
+
+def _rounds_to_charge(
+    folder: Folder, contents: Contents, progress: list[Mark], spent: float | None
+) -> int:
+    known = max([contents.last_state().private_rounds, *(mark.private_rounds for mark in progress)])
+    # A backup that was copied there by hand knows nothing of later rounds either.
+    is_backup = folder.backup_sign.exists() and len(marks_in(folder.path)) < 2
+    return private_rounds(contents.settings.privacy, known, bool(progress) and not is_backup, spent)
 
 
 def _succeed(folder: Folder, database: Database) -> None:

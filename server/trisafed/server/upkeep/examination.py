@@ -59,6 +59,9 @@ def examine(
                 # A live server replaces files, and overwrites the uploads that it has done with.
                 if unsure and findings.is_current and not unsure <= _listed_now(folder):
                     continue
+                if findings.lost_files:
+                    findings.roll_backs = database.roll_backs()
+                    findings.damage += filter(None, [database.doubt()])
                 _check_history(database, findings)
                 with findings.noting(partial(setattr, findings, "has_lost_invites", True)):
                     check_entry(folder.path, gives_invites(database))
@@ -118,8 +121,6 @@ def _check_history(database: Database, findings: Findings) -> None:
         for table in HISTORY:
             with findings.noting(partial(findings.damaged_tables.append, table)):
                 database.check(table)
-    if findings.lost_files:
-        findings.roll_backs = database.roll_backs()
 
 
 def _check_files(

@@ -1,6 +1,8 @@
 """Making a staged run go on from an earlier model, as a roll-back does."""
 
-from trisafed.server.rules.facts import Fact, Restarted
+from dataclasses import replace
+
+from trisafed.server.rules.facts import Fact, Restarted, RoundClosed
 from trisafed.server.rules.privacy import federation_for
 from trisafed.server.storage.contents import Contents
 from trisafed.server.storage.database import Database
@@ -31,7 +33,10 @@ def go_on_from(
     if sound.round < state.version or private_rounds > state.private_rounds:
         state.private_rounds = max(state.private_rounds, private_rounds)
         rules = federation_for(contents.settings, state, contents.layout)
-        facts = [Restarted(state.clock), *rules.roll_back(sound.round, state.clock)]
+        *dropped, closed = rules.roll_back(sound.round, state.clock)
+        assert isinstance(closed, RoundClosed)
+        closed = replace(closed, bytes_up=state.bytes_up, bytes_down=state.bytes_down)
+        facts = [Restarted(state.clock), *dropped, closed]
     run.store(facts)
     for fact in facts:
         state.apply(fact)
