@@ -42,6 +42,7 @@ NOT_RUN = {
     Block("docs/observing.md", "lacks its quorum"): "output, with no command",
     Block("docs/observing.md", "proxy_pass"): "it needs nginx. See test_live_page.py",
     Block("docs/quality.md", "benchmarks.suite"): "a long benchmark. See test_suite.py",
+    Block("docs/reliability.md", "benchmarks.damage"): "a long benchmark. See test_damage.py",
     Block("docs/reliability.md", "benchmarks.faults"): "a long benchmark. See test_fault_run.py",
     Block("docs/reliability.md", "benchmarks.soak"): "a long benchmark",
     Block("docs/results.md", "benchmarks.study"): "hours of benchmark",

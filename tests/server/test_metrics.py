@@ -1,5 +1,6 @@
 """What a metric's name decides, and what it leaves to the user."""
 
+import numpy as np
 import pytest
 
 from trisafed.common.configuration import load_settings
@@ -61,6 +62,23 @@ def test_a_rising_loss_is_no_decline_while_another_metric_improves():
     losses = (1, 2, 3)
     assert board_after([{"loss": loss, "auc": 1 / loss} for loss in losses]).has_declined()
     assert not board_after([{"loss": loss, "auc": loss / 4} for loss in losses]).has_declined()
+
+
+def test_a_rising_loss_is_no_decline_while_the_accuracy_is_a_little_higher():
+    def declines(accuracy):
+        later = [{"accuracy": accuracy, "loss": loss} for loss in (0.4, 0.5)]
+        return board_after([{"accuracy": 0.875, "loss": 0.3}, *later]).has_declined()
+
+    assert (declines(0.875), declines(0.881)) == (True, False)
+
+
+def test_the_luckiest_of_many_noisy_scores_is_seldom_delivered_but_a_real_decline_is():
+    def declines(slope, seed):
+        losses = 1 + slope * np.arange(100) + np.random.default_rng(seed).normal(0, 0.05, 100)
+        return board_after([{"loss": loss} for loss in losses]).has_declined()
+
+    assert sum(declines(0, seed) for seed in range(40)) <= 4
+    assert all(declines(0.005, seed) for seed in range(40))
 
 
 def test_a_model_that_scores_nan_has_declined():

@@ -202,6 +202,7 @@ def test_deleting_the_lock_or_the_mark_lets_no_second_server_in(lab):
     assert client.push(client.chunks(task)) == 2
     assert give_order(server.state, "pause") == "The run is paused after round 2."
     assert "is sound" in verify(server.state)
+    assert server.status()["running"]
 
 
 def test_an_earlier_format_gains_checksums_and_deletes_no_upload(lab):

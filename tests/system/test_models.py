@@ -294,7 +294,7 @@ def test_local_layers_never_travel_and_outlast_a_restart(lab):
     assert (final["early"].unique().tolist(), final["late"].unique().tolist()) == ([2], [2])
     assert server.wait() == 0
     assert server.status()["bytes_up"] + server.status()["bytes_down"] < 20_000
-    assert not server.exported()["late"].any()
+    assert "late" not in server.exported()
     server = server.restart("--rounds", 3)
     assert server.client("a", layered, adding(1)).result()["late"].unique().tolist() == [3]
 

@@ -85,7 +85,7 @@ def test_training_that_outlasts_many_keepalives_is_not_taken_for_death(lab):
 def test_nobody_waits_for_a_slow_client_and_its_work_counts(lab):
     server, release = lab.server(three, "--min-clients", 2), lab.folder / "release"
     server.client("slow", three, held_until(release))
-    server.client("fast", three, adding(0))
+    server.client("fast", three, lambda task, model: adding(1e-5 * (task.round < 3))(task, model))
     wait_for(lambda: server.status()["round"] >= 100)
     release.touch()
     (late, *_) = wait_for(

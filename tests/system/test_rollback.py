@@ -24,6 +24,7 @@ def test_a_task_that_a_backup_reopens_does_not_hang_the_run(lab, later_tasks):
     server.kill()
     backup = shutil.copytree(server.state, lab.folder / "backup")
     server = server.restart()
+    shift(model, 1)
     assert task.submit(examples=1)
     for _ in range(later_tasks):
         assert next(tasks).submit(examples=1)

@@ -156,9 +156,7 @@ def read(state: Path, is_closed: bool = False) -> Iterator[Record]:
         closing(Database(state, read_only=True)) as database,
         database.transaction(durable=False),
     ):
-        # Trying the lock would make its file, and a server always has these two.
-        may_run = all((state / name).exists() for name in ("server.lock", "run.db-wal"))
-        running = may_run and not is_closed and Folder(state).is_served()
+        running = not is_closed and Folder(state).is_served()
         yield Record(database, running, state.stat().st_mtime)
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.settings import Settings
 from trisafed.common.text import listed
@@ -14,6 +16,9 @@ _SAME_DATA = 0.02
 _DECLINING_SCORES = 2
 _WHOLE_FLEET = 0.9
 _CLEARLY = 0.05  # of the best score
+_JITTER_SCORES = 20
+_JITTER_MARGIN = 2.5  # times the median second difference, which makes 4 standard deviations
+_ROUNDING = 1e-6
 _NAMES_SHOWN = 12
 
 
@@ -133,21 +138,29 @@ class Scoreboard:
         # A newcomer's data, or new data, makes the score worse and the model better.
         is_same_data = math.isclose(score.examples, best.examples, rel_tol=_SAME_DATA)
         sites = [(s.clients, s.unusable.get(metric)) for s in (best, score)]
-        if not is_same_data or sites[0] != sites[1] or self._is_disputed(metric, best, score):
+        if not is_same_data or sites[0] != sites[1]:
             return False
-        loss = self._tie_breaker(metric, best, score)
         return any(
-            -self._gain(name, best, score)
-            > (2 * _error(best, name) or _CLEARLY * abs(best.metrics[name]))
-            for name in filter(None, (metric, loss))
+            -self._gain(name, best, score) > self._margin(name, best)
+            and not self._is_disputed(name, best, score)
+            for name in filter(None, (metric, self._tie_breaker(metric, best, score)))
         )
+
+    def _margin(self, metric: str, best: Score) -> float:
+        """The best of many scores that jitter stands out by luck alone."""
+        values = [
+            s.metrics[metric] for s in self._since_best[-_JITTER_SCORES:] if metric in s.metrics
+        ]
+        bends = np.abs(np.diff(values, 2))  # which a steady decline has none of
+        jitter = _JITTER_MARGIN * float(np.median(bends)) if len(bends) > 2 else 0
+        return max(jitter, 2 * _error(best, metric) or _CLEARLY * abs(best.metrics[metric]))
 
     def _is_disputed(self, metric: str, best: Score, score: Score) -> bool:
         """A loss rises with overconfidence, even while the metric that it stands for improves."""
         if self._evaluation.metric or kind_of(metric) != "loss":
             return False
         others = (name for name in best.metrics.keys() & score.metrics if kind_of(name) != "loss")
-        return any(sign_of(n) * (score.metrics[n] - best.metrics[n]) > 0 for n in others)
+        return any(sign_of(n) * (score.metrics[n] - best.metrics[n]) > _ROUNDING for n in others)
 
     def _tie_breaker(self, metric: str, best: Score, score: Score) -> str | None:
         """The loss, since accuracies may differ by chance alone, as they do with a rare class."""

@@ -17,6 +17,7 @@ FORMAT_1_DEFAULTS = {
     "averaging.decay": 0.8,
     "wire.upload": "int4",
     "wire.download": "int8",
+    "train.label_prior": True,
 }
 
 
