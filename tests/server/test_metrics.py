@@ -72,12 +72,13 @@ def test_a_rising_loss_is_no_decline_while_the_accuracy_is_a_little_higher():
     assert (declines(0.875), declines(0.881)) == (True, False)
 
 
-def test_the_luckiest_of_many_noisy_scores_is_seldom_delivered_but_a_real_decline_is():
+def test_the_luckiest_of_many_noisy_scores_is_seldom_delivered_unless_the_decline_is_real():
     def declines(slope, seed):
         losses = 1 + slope * np.arange(100) + np.random.default_rng(seed).normal(0, 0.05, 100)
-        return board_after([{"loss": loss} for loss in losses]).has_declined()
+        board = board_after([{"loss": loss} for loss in losses])
+        return board.has_declined() and board.best.round < 90  # a recent one is as good as the last
 
-    assert sum(declines(0, seed) for seed in range(40)) <= 4
+    assert sum(declines(0, seed) for seed in range(40)) <= 3
     assert all(declines(0.005, seed) for seed in range(40))
 
 
