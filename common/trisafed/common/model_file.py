@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_64
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import replacing
 
 Framework: TypeAlias = Literal["torch", "numpy"]
+
+_CHECKSUM, _DIGITS = "trisafed_xxh3", 16
 
 
 def save_model_file(
@@ -20,9 +23,26 @@ def save_model_file(
     metadata: Mapping[str, str],
     framework: Framework = "torch",
 ) -> None:
-    """No two of the tensors may share memory."""
-    with saving_model_file(path, tensors, metadata, framework):
-        pass
+    """With a checksum of the file in its own metadata. No two of the tensors may share memory."""
+    blank = {_CHECKSUM: "0" * _DIGITS}
+    with saving_model_file(path, tensors, {**metadata, **blank}, framework) as draft:
+        place, checksum = _checksum(draft)
+        with draft.open("r+b") as file:
+            file.seek(place)
+            file.write(checksum.encode())
+
+
+def _checksum(path: Path) -> tuple[int, str]:
+    """Where the file's checksum stands, and what it is of all other bytes."""
+    key, digest = f'"{_CHECKSUM}":"'.encode(), xxh3_64()
+    with path.open("rb") as file:
+        size = file.read(8)
+        header = size + file.read(int.from_bytes(size, "little"))
+        place = header.find(key) + len(key)
+        digest.update(header[:place] + header[place + _DIGITS :])
+        while piece := file.read(2**22):
+            digest.update(piece)
+    return place, digest.hexdigest()
 
 
 @contextmanager
@@ -48,7 +68,10 @@ def load_model_file(
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if framework == "torch":  # these are views of the file, which may be replaced
             tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-        return tensors, file.metadata() or {}
+        metadata = file.metadata() or {}
+    if (stored := metadata.pop(_CHECKSUM, None)) and stored != _checksum(path)[1]:
+        raise TrisaFedError(f"{path} is damaged, or was edited: it fails its checksum")
+    return tensors, metadata
 
 
 def check_model_file(path: Path) -> None:

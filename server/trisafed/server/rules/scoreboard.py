@@ -17,7 +17,7 @@ _DECLINING_SCORES = 2
 _WHOLE_FLEET = 0.9
 _CLEARLY = 0.05  # of the best score
 _JITTER_SCORES = 20
-_JITTER_MARGIN = 2.5  # times the median second difference, which makes 4 standard deviations
+_JITTER_MARGIN = 3  # times the median second difference, which makes 5 standard deviations
 _ROUNDING = 1e-6
 _NAMES_SHOWN = 12
 
