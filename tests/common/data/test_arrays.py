@@ -5,6 +5,7 @@ import http.server
 import io
 import tarfile
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 from trisafed.common.data.downloads import Download
 from trisafed.common.data.schema import agree
-from trisafed.common.data.sources import open_source
+from trisafed.common.data.sources import open_source, read_inputs
 from trisafed.common.errors import TrisaFedError
 
 IDX = {
@@ -132,3 +133,34 @@ def test_a_cifar_archive(publish):
     images, labels = download.open("train").load(None)[:]
     assert (images[0].mean((1, 2)).tolist(), labels.tolist()) == ([1, 0, 0], [4, 6])
     assert download.open("test").load(None).targets.tolist() == [5]
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("<f8", (5 * 2**27,)), ("|u1", (2**29, 3))])
+def test_an_array_that_would_inflate_too_far_is_refused_unread(tmp_path, dtype, shape):
+    np.savez(path := tmp_path / "d.npz", y=[0])
+    with zipfile.ZipFile(path, "a") as archive, archive.open("x.npy", "w") as member:
+        header = {"descr": dtype, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(TrisaFedError, match=r"'x' of shape .* would take over 4 GiB"):
+        open_source(str(path)).load(None)
+
+
+def test_so_is_an_idx_file(tmp_path):
+    for name, data in IDX.items():
+        (tmp_path / name).write_bytes(gzip.compress(data.replace(b"\0\0\0\1", b"\0\1\0\0")))
+    with pytest.raises(TrisaFedError, match=r"\(65536, 65536, 2\) would take over 4 GiB"):
+        open_source(str(tmp_path)).load(None)
+
+
+def test_bytes_and_wider_integers_do_not_pass_for_each_other(tmp_path):
+    sources = {}
+    for dtype in ("uint8", "int64", "float32"):
+        np.savez(tmp_path / f"{dtype}.npz", x=np.ones((2, 1, 4, 4), dtype), y=["a", "b"])
+        sources[dtype] = open_source(str(tmp_path / f"{dtype}.npz"))
+    with pytest.raises(TrisaFedError, match=r"bytes at 'uint8', .* wider integers at 'int64'"):
+        agree({name: source.summary() for name, source in sources.items()})
+    schema = agree({name: sources[name].summary() for name in ("uint8", "float32")})
+    assert len(sources["uint8"].load(schema)) == len(sources["float32"].load(schema)) == 2
+    for read in (sources["int64"].load, functools.partial(read_inputs, tmp_path / "int64.npz")):
+        with pytest.raises(TrisaFedError, match="wider integers, but the run's are bytes"):
+            read(schema)

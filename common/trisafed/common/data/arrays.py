@@ -1,31 +1,33 @@
 """Data that is already numbers: IDX folders, .npz files and the user's own datasets."""
 
 import gzip
+import math
 import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from trisafed.common import plugins
-from trisafed.common.data.base import Source, Split, class_indices, warn_once
+from trisafed.common.data.base import MAX_GIB, Source, Split, class_indices, warn_once
 from trisafed.common.data.disclosure import describe_labels
-from trisafed.common.data.examples import Examples, no_examples
+from trisafed.common.data.examples import Examples, as_floats, no_examples
 from trisafed.common.data.files import PART_NAMES, Stamp, is_hidden, stamp
 from trisafed.common.data.schema import MAX_SIDE, Column, Schema, SiteSummary
 from trisafed.common.errors import TrisaFedError
 
 INPUT_NAMES = ("x", "inputs", "images", "features", "data", "arr_0")
 TARGET_NAMES = ("y", "targets", "target", "labels", "label", "arr_1")
-UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, MemoryError)
 
 Arrays = tuple[NDArray[Any], NDArray[Any]]
 
@@ -44,7 +46,9 @@ class ArraySource(Source):
         if stamps == self._stamps:
             return False
         try:
-            self._inputs, self._targets = _checked(*self._read())
+            inputs, targets = self._read()
+            self._inputs, self._targets = _checked(inputs, targets)
+            self._white = _white_of(inputs)
         except UNREADABLE as error:
             if self._stamps is None:
                 raise TrisaFedError(f"cannot read {self.name}: {error}") from error
@@ -67,6 +71,7 @@ class ArraySource(Source):
         elif len(shape) == 3 and shape[0] <= 4:
             height, width = (min(side, MAX_SIDE) for side in shape[1:])
             sizes = {"channels": shape[0], "height": height, "width": width}
+            sizes["white"] = self._white
         return SiteSummary(kind="arrays", target=target, classes=classes, **sizes)
 
     def _summary_to_agree_alone(self) -> SiteSummary | None:
@@ -75,6 +80,7 @@ class ArraySource(Source):
     def _build(self, schema: Schema | None) -> Dataset[Any]:
         targets = self._targets
         if schema and targets.ndim == 1:
+            _require_same_white(self.name, self._white, schema)
             if schema.columns and self._inputs.shape[1:] != (schema.inputs,):
                 shape = tuple(self._inputs.shape[1:])
                 raise TrisaFedError(f"{self.name}: inputs are {shape}, not ({schema.inputs},)")
@@ -101,6 +107,11 @@ class FactorySource(Source):
                 made = Examples(inputs, _as_tensor(targets))
             except (TypeError, ValueError, RuntimeError) as error:
                 raise TrisaFedError(f"'{spec}' returned an unusable pair: {error}") from error
+        if isinstance(made, IterableDataset):
+            raise TrisaFedError(
+                f"'{spec}' returned an IterableDataset, of which no part can be held out;"
+                " return a dataset with an index, or train on this one with Client.fit"
+            )
         if not (isinstance(made, Dataset) and isinstance(made, Sized)):
             raise TrisaFedError(
                 f"'{spec}' must return a torch Dataset with a length, or (inputs, targets), "
@@ -129,6 +140,20 @@ def as_inputs(array: NDArray[Any]) -> Tensor:
     if array.ndim == 4 and array.shape[3] <= 4 < array.shape[1]:
         array = array.transpose(0, 3, 1, 2)
     return _as_tensor(array[:, None] if array.ndim == 1 else array)
+
+
+def _white_of(inputs: NDArray[Any]) -> int:
+    """What `as_inputs` divides integers by. Floats may be on either scale."""
+    return 255 if inputs.dtype == np.uint8 else 1 if inputs.dtype.kind in "iu" else 0
+
+
+def _require_same_white(name: str, white: int, schema: Schema) -> None:
+    if schema.kind == "arrays" and schema.has_range and white not in (0, schema.white):
+        own, agreed = ("bytes", "wider integers") if white == 255 else ("wider integers", "bytes")
+        raise TrisaFedError(
+            f"{name}: the images are {own}, but the run's are {agreed}, and only bytes are divided"
+            " by 255; give them one dtype"
+        )
 
 
 def _as_tensor(array: NDArray[Any]) -> Tensor:
@@ -161,12 +186,15 @@ def find_idx(folder: Path, split: Split) -> list[Path]:
 
 
 def read_idx(path: Path) -> NDArray[np.uint8]:
-    data = path.read_bytes()
-    data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    if len(data) < 4 or not data.startswith(b"\0\0\x08"):
-        raise ValueError(f"{path.name} is not an IDX file of bytes")
-    shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
-    return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    with path.open("rb") as stored:
+        file = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
+        magic = file.read(4)
+        if len(magic) < 4 or not magic.startswith(b"\0\0\x08"):
+            raise ValueError(f"{path.name} is not an IDX file of bytes")
+        shape = np.frombuffer(file.read(4 * magic[3]), ">u4", count=magic[3]).tolist()
+        _check_shape(path.name, shape, 1)
+        # One byte more, so that a file that is too long fails too.
+        return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
 
 
 def idx_source(images: Path, labels: Path) -> Source:
@@ -181,8 +209,36 @@ def read_npz(path: Path, names: tuple[str, ...], split: Split) -> NDArray[Any]:
         keys = {key.lower(): key for key in archive.files}
         for name in (*wanted, *names):
             if name.lower() in keys:
+                assert archive.zip
+                _check_header(archive.zip, keys[name.lower()])
                 return np.asarray(archive[keys[name.lower()]])
         raise ValueError(f"it has no array '{names[0]}', only {', '.join(archive.files)}")
+
+
+def _check_header(archive: zipfile.ZipFile, key: str) -> None:
+    """A small file can inflate to any size, which its arrays declare before their values."""
+    with archive.open(key if key in archive.namelist() else f"{key}.npy") as member:
+        major, _ = npy.read_magic(member)
+        shape, _, dtype = (npy.read_array_header_2_0 if major > 1 else npy.read_array_header_1_0)(
+            member
+        )
+    is_image = dtype == np.uint8 and len(shape) in (3, 4)  # all else is widened to float32
+    _check_shape(f"'{key}'", shape, 1 if is_image else max(4, dtype.itemsize))
+
+
+def _check_shape(what: str, shape: Sequence[int], itemsize: int) -> None:
+    if math.prod(shape) * itemsize > MAX_GIB << 30:
+        raise ValueError(f"{what} of shape {tuple(shape)} would take over {MAX_GIB} GiB")
+
+
+def read_npz_inputs(path: Path, schema: Schema) -> Tensor:
+    try:
+        inputs = read_npz(path, INPUT_NAMES, "test")
+        _require_same_white(str(path), _white_of(inputs), schema)
+        _check_shape("the input", inputs.shape, 4)
+        return as_floats(as_inputs(inputs))
+    except UNREADABLE as error:
+        raise TrisaFedError(f"cannot read {path}: {error}") from error
 
 
 def npz_source(path: Path, label: str | None, split: Split) -> Source:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,18 @@ def describe_labels(
     repeat = len(values) <= min(MAX_CLASSES, len(labels) // ROWS_FOR_VALUE)
     are_classes = (values % 1 == 0).all() and (repeat or np.abs(values).max() < FEW_CLASSES)
     return describe_numbers(name, labels), [str(int(v)) for v in values] if are_classes else []
+
+
+def describe_range(extremes: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """Round values that enclose the darkest and brightest pixels of nine images in ten."""
+    lows, highs = map(sorted, zip(*extremes, strict=True))
+    odd = len(extremes) // 10
+    low, high = lows[odd], highs[-1 - odd]
+    if not (span := high - low or abs(high)):
+        return 0, 0
+    step = 2.0 ** math.ceil(math.log2(max(span, 1 / MAX_NUMBER)))
+    black = math.floor(low / step) * step
+    return black, max(math.ceil(high / step) * step, black + step)
 
 
 def _nearest_power(base: float, size: float) -> float:

@@ -11,6 +11,7 @@ from trisafed.common.constants import GOLDEN_RATIO
 from trisafed.common.errors import TrisaFedError
 
 EVERYTHING = slice(None)
+NO_LABEL = -100  # as in torch's cross-entropy
 
 
 class Examples(Dataset[tuple[Tensor, Tensor]]):

@@ -4,26 +4,29 @@ import math
 import os
 import zlib
 from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import median_high
+from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from trisafed.common.data.base import Source, Split, check_size, class_indices, warn_once
-from trisafed.common.data.disclosure import describe_labels
-from trisafed.common.data.examples import Examples
+from trisafed.common.data.disclosure import describe_labels, describe_range
+from trisafed.common.data.examples import Examples, as_floats
 from trisafed.common.data.files import IMAGE_SUFFIXES, Listing, Stamp, stamp
+from trisafed.common.data.pixels import Pixels, decode, extremes, is_deep, stored_shape
 from trisafed.common.data.schema import MAX_SIDE, Schema, SiteSummary
 from trisafed.common.errors import TrisaFedError
 
 HEADERS_SAMPLED = 200
-UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+RANGES_SAMPLED = 50
+FAR_OFF = 16  # the ratio of 16 bits to 12
 
-Pixels = NDArray[np.uint8]
+T = TypeVar("T")
 
 
 class ImageSource(Source):
@@ -32,7 +35,7 @@ class ImageSource(Source):
         self._listing = Listing(folder, IMAGE_SUFFIXES, split)
         self._listed: list[str] = []
         self._stamps: dict[str, Stamp | None] = {}
-        self._shape = (0, 0, 0)
+        self._decoded_for: Schema | None = None
         self._decoded: dict[str, tuple[Stamp | None, Pixels | None]] = {}
         self._unreadable: list[str] = []
 
@@ -61,35 +64,39 @@ class ImageSource(Source):
     def _describe(self) -> SiteSummary:
         paths = list(self._stamps)
         target, classes = describe_labels("class", Counter(map(self._class_of, paths)))
-        sample = paths[:: 1 + len(paths) // HEADERS_SAMPLED]
-        shapes = [shape for shape in map(_stored_shape, sample) if shape]
+        shapes = list(_sample(paths, HEADERS_SAMPLED, stored_shape).values())
         if not shapes:
             return SiteSummary(kind="images", target=target, classes=classes)
         channels, heights, widths = zip(*shapes, strict=True)
         sides = median_high(heights), median_high(widths)
         shrink = min(1, MAX_SIDE / max(sides))
         height, width = (4 * max(1, round(side * shrink / 4)) for side in sides)
-        size = {"channels": max(channels), "height": height, "width": width}
-        return SiteSummary(kind="images", target=target, classes=classes, **size)
+        black, white = _own_range(paths)
+        pixels = {"channels": max(channels), "height": height, "width": width}
+        return SiteSummary(
+            kind="images", target=target, classes=classes, black=black, white=white, **pixels
+        )
 
     def _build(self, schema: Schema | None) -> Examples:
         schema = self._require(schema, "images")
         shape = schema.channels, schema.height, schema.width
         check_size(self.name, len(self._stamps), math.prod(shape))
-        if shape != self._shape:
-            self._shape, self._decoded = shape, {}
+        if schema != self._decoded_for:
+            self._decoded_for, self._decoded = schema, {}
+        if not self._decoded:
+            _warn_of_another_range(self.name, list(self._stamps), schema)
         self._decoded = {p: entry for p, entry in self._decoded.items() if p in self._stamps}
         for path, seen in self._stamps.items():
             if path not in self._decoded or self._decoded[path][0] != seen:
                 try:
-                    self._decoded[path] = seen, _decode(path, schema)
+                    self._decoded[path] = seen, decode(path, schema)
                 except TrisaFedError as error:
                     warn_once(f"{error}; it is left out until it changes")
                     self._decoded[path] = seen, None
         good = {path: pixels for path, (_, pixels) in self._decoded.items() if pixels is not None}
         self._unreadable = [path for path in self._decoded if path not in good]
         paths = list(good)
-        inputs = np.array(list(good.values()), np.uint8).reshape(-1, *shape)
+        inputs = _stack(self.name, good.values(), shape)
         # Keep views of the one array, so that no image is in memory twice.
         self._decoded |= {p: (self._stamps[p], v) for p, v in zip(paths, inputs, strict=True)}
         names, codes = np.unique([self._class_of(path) for path in paths], return_inverse=True)
@@ -100,37 +107,48 @@ class ImageSource(Source):
 
 def read_images(paths: list[str], schema: Schema) -> Tensor:
     check_size(paths[0], len(paths), 4 * schema.channels * schema.height * schema.width)  # floats
-    return torch.from_numpy(np.stack([_decode(path, schema) for path in paths])) / 255
+    _warn_of_another_range(os.path.commonpath(paths), paths, schema)
+    shape = schema.channels, schema.height, schema.width
+    inputs = _stack(paths[0], [decode(path, schema) for path in paths], shape)
+    return as_floats(torch.from_numpy(inputs))
 
 
-def _stored_shape(path: str) -> tuple[int, int, int] | None:
-    try:
-        with Image.open(path) as image:
-            sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            height, width = image.size if sideways else image.size[::-1]
-            return 1 if Image.getmodebase(image.mode) == "L" else 3, height, width
-    except UNREADABLE:
-        return None
+def _stack(name: str, images: Collection[Pixels], shape: tuple[int, int, int]) -> Pixels:
+    """They stay bytes unless one of them is deep."""
+    if all(image.dtype == np.uint8 for image in images):
+        return np.array(list(images), np.uint8).reshape(-1, *shape)
+    check_size(name, len(images), 4 * math.prod(shape))
+    return np.stack([i / np.float32(255) if i.dtype == np.uint8 else i for i in images])
 
 
-def _decode(path: str, schema: Schema) -> Pixels:
-    try:
-        with Image.open(path) as stored:
-            stored.draft(None, (2 * MAX_SIDE, 2 * MAX_SIDE))  # JPEG decodes faster when smaller
-            image = _eight_bit(ImageOps.exif_transpose(stored))
-            image = image.convert("L" if schema.channels == 1 else "RGB")
-            pixels = np.asarray(image.resize((schema.width, schema.height)))
-            return pixels.reshape(schema.height, schema.width, schema.channels).transpose(2, 0, 1)
-    except UNREADABLE as error:
-        raise TrisaFedError(f"cannot read the image {path}: {error}") from error
+def _sample(paths: Sequence[str], most: int, read: Callable[[str], T]) -> dict[str, T]:
+    found = {}
+    for path in paths[:: 1 + len(paths) // most]:
+        with suppress(TrisaFedError):  # it is named when it is decoded
+            found[path] = read(path)
+    return found
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep pixels, and shows what transparency hides."""
-    if image.mode == "F":
-        raise ValueError("floating-point pixels have no known range")
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+def _own_range(paths: Sequence[str]) -> tuple[float, float]:
+    """That of the deep images among these. It is empty if there are none."""
+    deep = [path for path, found in _sample(paths, HEADERS_SAMPLED, is_deep).items() if found]
+    ranges = list(_sample(deep, RANGES_SAMPLED, extremes).values())
+    return describe_range(ranges) if ranges else (0, 0)
+
+
+def _warn_of_another_range(name: str, paths: Sequence[str], schema: Schema) -> None:
+    black, white = _own_range(paths)
+    if black == white:
+        return
+    own, agreed = white - black, schema.white - schema.black
+    covering = max(white, schema.white) - min(black, schema.black)
+    if not schema.has_range:
+        problem = "an older release began this run, which keeps only their top 8 bits"
+    elif covering >= FAR_OFF * min(own, agreed):
+        problem = (
+            f"the run's lie between {schema.black:g} and {schema.white:g};"
+            " check that all sites store them alike"
+        )
+    else:
+        return
+    warn_once(f"{name}: the pixels lie between {black:g} and {white:g}, but {problem}")

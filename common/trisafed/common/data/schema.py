@@ -64,6 +64,13 @@ class _Description(_Message):
     channels: int = Field(default=0, ge=0, le=4)
     height: int = Field(default=0, ge=0, le=MAX_SIDE)
     width: int = Field(default=0, ge=0, le=MAX_SIDE)
+    # The values of a pixel that become inputs of 0 and 1, unless it is a byte in an image file.
+    black: float = Field(default=0.0, ge=-MAX_NUMBER, le=MAX_NUMBER)
+    white: float = Field(default=0.0, ge=-MAX_NUMBER, le=MAX_NUMBER)
+
+    @property
+    def has_range(self) -> bool:
+        return self.black < self.white
 
     @model_validator(mode="after")
     def _check_image_shape(self) -> Self:
@@ -142,6 +149,7 @@ def agree(
     try:
         columns = _agree_on_columns(sites)  # first, since a conflict outranks a lack of labels
         fields = _agree_on_labels(sites, classes, task) | _agree_on_images(kind, sites.values())
+        fields |= _agree_on_range(kind, sites)
         schema = Schema(kind=kind, columns=columns, **fields)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -157,6 +165,20 @@ def _agree_on_images(kind: str, sites: Iterable[SiteSummary]) -> dict[str, int]:
         return {}
     channels, heights, widths = zip(*(sizes or [(3, 32, 32)]), strict=True)
     return {"channels": max(channels), "height": median_high(heights), "width": median_high(widths)}
+
+
+def _agree_on_range(kind: str, sites: Mapping[str, SiteSummary]) -> dict[str, float]:
+    """One range that covers every site's pixels, so that a value means the same everywhere."""
+    ranged = {name: site for name, site in sites.items() if site.has_range}
+    if not ranged:
+        return {"white": 2**16} if kind == "images" else {}
+    dimmest, brightest = (pick(ranged, key=lambda name: ranged[name].white) for pick in (min, max))
+    if kind == "arrays" and ranged[dimmest].white != ranged[brightest].white:
+        raise TrisaFedError(
+            f"the images are bytes at '{brightest}', which are divided by 255, but wider integers"
+            f" at '{dimmest}', which are not; give them one dtype"
+        )
+    return {"black": min(site.black for site in ranged.values()), "white": ranged[brightest].white}
 
 
 def _agree_on_columns(sites: Mapping[str, SiteSummary]) -> list[Column]:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from trisafed.common.data import arrays
 from trisafed.common.data.base import Source, Split, warn_once
-from trisafed.common.data.examples import Examples, as_floats, hold_out
+from trisafed.common.data.examples import Examples, hold_out
 from trisafed.common.data.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, WORKBOOK_SUFFIXES, Listing
 from trisafed.common.data.schema import Schema, agree
 from trisafed.common.errors import TrisaFedError
@@ -110,8 +110,4 @@ def read_inputs(path: Path, schema: Schema) -> tuple[Tensor, dict[str, list[str]
         from trisafed.common.data.images import read_images
 
         return read_images(files, schema), {"file": files}
-    try:
-        inputs = as_floats(arrays.as_inputs(arrays.read_npz(path, arrays.INPUT_NAMES, "test")))
-    except arrays.UNREADABLE as error:
-        raise TrisaFedError(f"cannot read {path}: {error}") from error
-    return inputs, {}
+    return arrays.read_npz_inputs(path, schema), {}
