@@ -12,7 +12,7 @@ import grpc
 from filelock import FileLock
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
 
-from trisafed.client.memory import claim_device_secret
+from trisafed.client.memory import Acquaintance, claim_device_secret
 from trisafed.common.addresses import is_loopback, port_of
 from trisafed.common.dialling import cause_of, details_of, dial
 from trisafed.common.errors import NameTaken, Refused, TrisaFedError, Unauthorized
@@ -33,7 +33,6 @@ _FINAL: dict[grpc.StatusCode, type[TrisaFedError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: Refused,
     grpc.StatusCode.UNAUTHENTICATED: Unauthorized,
     grpc.StatusCode.ALREADY_EXISTS: NameTaken,
-    grpc.StatusCode.UNIMPLEMENTED: TrisaFedError,
 }
 _REMINDER_SECONDS = 60
 
@@ -55,7 +54,7 @@ class Connection:
         self._invite: Invite | None = None
         self._device_lock: FileLock | None = None
         self._state = state
-        self._has_reached = self.is_downloading = False
+        self.is_downloading = False
         if insecure:
             if not name:
                 raise TrisaFedError("without an invite, a client needs a name")
@@ -63,6 +62,7 @@ class Connection:
         else:
             self._invite = _read_invite(Path(server), name)
             self.address = self._invite.address
+        self._acquaintance = Acquaintance(state, self._invite)
 
     def open(self) -> None:
         options: list[tuple[str, Any]] = [
@@ -165,7 +165,7 @@ class Connection:
             sleep=sleep,
         )
         result = retrying(attempt)
-        self._has_reached = True
+        self._acquaintance.note_meeting()
         if said:  # as loud as the trouble, or a script's last word would be "trying again"
             log.warning("got through to the server at %s", self.address)
         return result
@@ -175,27 +175,37 @@ class Connection:
         if self._closed.is_set():
             raise Closed
         details = details_of(error)
-        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-            details = f"{self.address} is not a TrisaFed server of this version"
+        if stranger := self._stranger(error):
+            if not self._acquaintance.has_met:
+                raise stranger from None
+            return f"{stranger}; it was reached before, so a sign-in page may be in the way"
         if error.code() in _FINAL:
             raise _FINAL[error.code()](details) from None
         if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
             if "larger than max" in details:
                 raise Refused(f"a message is over the limit of 4 MiB ({details})") from None
+            self._acquaintance.note_meeting()
             return details
-        if "CERTIFICATE_VERIFY_FAILED" in details or "verification check failed" in details.lower():
-            raise Unauthorized(
-                f"the server at {self.address} is not the one that made this invite:"
-                " its certificate does not verify"
-            ) from None
-        if "WRONG_VERSION_NUMBER" in details:
-            raise Unauthorized(f"the server at {self.address} has no TLS, so it takes no invites")
         cause = cause_of(error, self.address)
         return f"cannot reach the server at {self.address} ({cause}{self._advice(cause)})"
 
+    def _stranger(self, error: grpc.RpcError) -> TrisaFedError | None:
+        """The mistake, if what has answered is not this client's server."""
+        details = details_of(error)
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            return TrisaFedError(f"{self.address} is not a TrisaFed server of this version")
+        if "CERTIFICATE_VERIFY_FAILED" in details or "verification check failed" in details.lower():
+            return Unauthorized(
+                f"the server at {self.address} is not the one that made this invite:"
+                " its certificate does not verify"
+            )
+        if "WRONG_VERSION_NUMBER" in details:
+            return Unauthorized(f"the server at {self.address} has no TLS, so it takes no invites")
+        return None
+
     def _advice(self, cause: str) -> str:
         """The likely mistake, if this address has never worked."""
-        if self._has_reached:
+        if self._acquaintance.has_met:
             return ""
         if "Connection refused" not in cause and not self._invite:
             return "; unless it runs with --insecure, an invite is needed"

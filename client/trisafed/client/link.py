@@ -1,11 +1,13 @@
 """Keeps the Activate stream open from a thread of its own, however busy the user's loop is."""
 
 import logging
+import math
 import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import grpc
 
@@ -19,7 +21,23 @@ from trisafed.common.protocol import spec_to_proto
 log = logging.getLogger("trisafed")
 
 _GOODBYE_SECONDS = 5
+_SPELL_SECONDS = 0.5
 _SHORTEST_STAY_SECONDS = 0.5  # a server with a full disk welcomes a client, and then breaks off
+
+
+class Inbox:
+    """A queue that is waited on in short spells, since Ctrl-C ends no such wait on Windows."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[pb.ServerMessage | Exception] = queue.SimpleQueue()
+        self.put = self._queue.put
+
+    def get(self, timeout: float | None) -> pb.ServerMessage | Exception:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > _SPELL_SECONDS:
+            with suppress(queue.Empty):
+                return self._queue.get(timeout=_SPELL_SECONDS)
+        return self._queue.get(timeout=max(0, left))
 
 
 class Link:
@@ -32,7 +50,7 @@ class Link:
         evaluates: bool,
         fetch_final: Callable[[int], None],
     ) -> None:
-        self.inbox: queue.SimpleQueue[pb.ServerMessage | Exception] = queue.SimpleQueue()
+        self.inbox = Inbox()
         self.finished = threading.Event()
         self.failure: Exception | None = None
         self._connection, self._fetch_final = connection, fetch_final

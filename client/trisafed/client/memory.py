@@ -5,7 +5,7 @@ import itertools
 import logging
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -16,6 +16,7 @@ from torch import Tensor
 from trisafed.client.statistics import Census
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import write_private
+from trisafed.common.invite import Invite
 from trisafed.common.model_file import load_model_file, save_model_file
 
 log = logging.getLogger("trisafed")
@@ -50,9 +51,25 @@ def claim_device_secret(root: Path, invite_secret: str) -> tuple[str, FileLock]:
             if not path.exists():
                 write_private(path, secrets.token_urlsafe(32))
             break
-        return path.read_text(), lock
+        return path.read_text(encoding="utf-8"), lock
     except OSError as error:
         raise TrisaFedError(f"a fleet invite needs a state folder to write to: {error}") from error
+
+
+class Acquaintance:
+    """Whether an invite has ever led this device to its server, in this process or an earlier."""
+
+    def __init__(self, root: Path, invite: Invite | None) -> None:
+        self._mark = _subfolder(root, "servers", invite.model_dump_json()) if invite else None
+        self.has_met = False
+        with suppress(OSError):
+            self.has_met = bool(self._mark and self._mark.exists())
+
+    def note_meeting(self) -> None:
+        if self._mark and not self.has_met:
+            with suppress(OSError):
+                self._mark.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.has_met = True
 
 
 class Memory:

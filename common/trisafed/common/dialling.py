@@ -1,5 +1,6 @@
 """Opening a channel to a server."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,10 @@ from trisafed.common.invite import Entrance
 # gRPC pings an end that has been silent, and hangs up unless the answer comes soon. The ping waits
 # behind all the data in a proxy's buffers, so whoever receives a transfer speaks this often.
 HEARTBEAT_SECONDS = 4
+
+# gRPC's own resolver asks DNS alone, and so misses the names of mDNS, Windows and many VPNs. It
+# reads this variable when a process makes its first channel or server.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 
 def dial(
@@ -42,7 +47,8 @@ def cause_of(error: grpc.RpcError, address: str) -> str:
     """Why a call failed. It names what was dialled, if a name or a proxy led elsewhere."""
     details = details_of(error)
     if details.startswith("errors resolving"):
-        return f"cannot look up {host_of(address)}: {details.rpartition(': ')[2].rstrip(']')}"
+        reason = re.sub(r" syscall: .*|]$", "", details).rpartition(": ")[2]
+        return f"cannot look up {host_of(address)}: {reason}"
     if not (found := re.search(r"ipv[46]:(\S+:\d+): (?:.*: )?(.+)", details)):
         return details
     peer, cause = unquote(found[1]), found[2].replace("tcp handshaker shutdown", "no answer")
