@@ -2,6 +2,7 @@ import pytest
 
 from trisafed.common.configuration import load_settings, parse_assignments
 from trisafed.common.errors import TrisaFedError
+from trisafed.simulator.scenario_file import load_scenario
 
 
 def test_precedence_is_preset_file_environment_flags(tmp_path, monkeypatch):
@@ -56,3 +57,33 @@ def test_a_misspelt_variable_is_named(monkeypatch):
     monkeypatch.setenv("TRISAFED_SCHEDULE__BUFER", "3")
     with pytest.raises(TrisaFedError, match=r"TRISAFED_SCHEDULE__BUFER.*'schedule\.buffer'"):
         load_settings()
+
+
+def test_the_variables_of_a_kubernetes_service_are_no_settings(monkeypatch):
+    links = {"SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": "1", "SERVICE_PORT_GRPC": "1"}
+    links |= {"PORT": "tcp://10.0.0.1:1", "PORT_1_TCP": "tcp://10.0.0.1:1", "PORT_1_TCP_PORT": "1"}
+    for service in ("TRISAFED", "TRISAFED_SERVER"):
+        for name, value in links.items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    monkeypatch.setenv("TRISAFED_STOP__ROUNDS", "3")
+    assert load_settings().stop.rounds == 3
+    monkeypatch.setenv("TRISAFED_SERVER_PORT", "50051")
+    with pytest.raises(TrisaFedError, match="TRISAFED_SERVER_PORT in the environment"):
+        load_settings()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a = " + "[" * 5000 + "]" * 5000, "nested over 16 levels"),
+        ("a = " + "{a.b.c.d.e = " * 200 + "1" + "}" * 200, "nested over 16 levels"),
+        ("a . 'b'.\"c\"." * 50_000 + "d = 1", "nested over 16 levels"),
+        ("#" * 2**21, "over the limit of 1 MiB"),
+    ],
+    ids=["arrays", "tables", "key", "size"],
+)
+def test_a_monstrous_file_is_refused(tmp_path, text, message):
+    (path := tmp_path / "run.toml").write_text(text)
+    for load in (lambda: load_settings(config=path), lambda: load_scenario(path)):
+        with pytest.raises(TrisaFedError, match=message):
+            load()

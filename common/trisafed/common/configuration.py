@@ -2,7 +2,7 @@
 
 import json
 import os
-import tomllib
+import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -15,8 +15,11 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.plugins import suggestion
 from trisafed.common.presets import PRESETS
 from trisafed.common.settings import Settings
+from trisafed.common.toml import read_toml
 
 _PREFIX = "TRISAFED_"
+# Kubernetes sets these in every pod, for each service whose name begins with "trisafed".
+_SERVICE_LINK = re.compile(r"\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT_\d+_\w+)=|\w+_PORT=\w+://")
 
 
 def load_settings(
@@ -90,7 +93,7 @@ def _keys() -> frozenset[str]:
 def _parse(value: object) -> object:
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         return value
 
 
@@ -107,13 +110,6 @@ def _as_meant(key: str, value: object) -> object:
     return _parse(value) if get_origin(kind) in (tuple, dict) else value
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise TrisaFedError(f"cannot read the settings in {path}: {error}") from error
-
-
 def _read_file(path: Path) -> dict[str, object]:
     return {key.lower(): value for key, value in flatten(read_toml(path)).items()}
 
@@ -122,7 +118,7 @@ def _read_environment() -> dict[str, object]:
     """TRISAFED_SCHEDULE__MIN_CLIENTS is schedule.min_clients."""
     values: dict[str, object] = {}
     for name, text in os.environ.items():
-        if name.startswith(_PREFIX):
+        if name.startswith(_PREFIX) and not _SERVICE_LINK.match(f"{name}={text}"):
             section, _, key = name.removeprefix(_PREFIX).lower().partition("_")
             key = f"{section}.{key.lstrip('_')}".rstrip(".")
             if key not in {*_keys(), "preset"}:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trisafed.common.configuration import flatten, read_toml
+from trisafed.common.configuration import flatten
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.plugins import suggestion
+from trisafed.common.toml import read_toml
 from trisafed.simulator.scenario import Scenario
 
 SHIPPED = {path.stem: path for path in Path(__file__).with_name("scenarios").glob("*.toml")}
