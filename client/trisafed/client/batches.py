@@ -8,7 +8,6 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 from trisafed.common.errors import TrisaFedError
@@ -111,7 +110,14 @@ class Meter:
 
 
 def _examples_in(batch: object) -> int:
-    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)  # type: ignore[call-overload]
-    if arrays := [leaf for leaf in leaves if getattr(leaf, "ndim", 0)]:
-        return len(arrays[0])
+    if (array := next(_arrays_in(batch), None)) is not None:
+        return len(array)
     return len(batch) if isinstance(batch, Sized) else 1
+
+
+def _arrays_in(batch: Any) -> Iterator[Sized]:
+    if getattr(batch, "ndim", 0):
+        yield batch
+    elif hasattr(batch, "keys") or isinstance(batch, list | tuple):
+        for part in dict(batch).values() if hasattr(batch, "keys") else batch:
+            yield from _arrays_in(part)

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.layout import Array, Group, Layout, Role, frozen_stamp, plain_name
-from trisafed.common.tensors import read_pieces, shaped_view, write_group
+from trisafed.common.tensors import (
+    read_pieces,
+    require_writable,
+    shaped_view,
+    tensors_by_group,
+    write_group,
+)
 
 _SMALL_TENSOR = 2**14  # torch copies these on one thread
 _MOST_STAGED = 2**22
@@ -19,7 +25,7 @@ class _Stage:
     """For a group of small tensors, where a Python step for each would cost more than its copy."""
 
     def __init__(self, group: Group) -> None:
-        self._array = group.zeros()
+        self._group, self._array = group, group.zeros()
         self._views = [shaped_view(self._array, slot) for slot in group.slots]
         self._lock = threading.Lock()  # gRPC's thread may still be reading for a failed upload
 
@@ -31,6 +37,7 @@ class _Stage:
 
     @torch.no_grad()
     def write(self, array: Array, tensors: list[Tensor]) -> None:
+        require_writable(self._group, tensors)
         with self._lock:
             self._array[:] = array
             torch._foreach_copy_(tensors, self._views)
@@ -39,8 +46,6 @@ class _Stage:
 class Binding:
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         self._model, self.layout = model, layout
-        own = {plain_name(name): name for name in model.state_dict(keep_vars=True)}
-        self._names = [[own[plain_name(s.tensor.name)] for s in group.slots] for group in layout]
         self._stages = {
             index: _Stage(group)
             for index, group in enumerate(layout)
@@ -61,7 +66,7 @@ class Binding:
             self._require_same_shapes(Role.STATISTIC, Role.COUNTER)  # these are resized in place
             return
         state = self._model.state_dict(keep_vars=True)
-        self.tensors: list[list[Tensor]] = [[state[n] for n in names] for names in self._names]
+        self.tensors = tensors_by_group(self.layout, state)
         self._require_same_shapes(Role.STATISTIC, Role.COUNTER, Role.TRAINED, Role.FROZEN)
         # Extra state, or a hook, can put tensors in a state_dict that no module holds.
         are_own = {*map(id, state.values())} <= {*map(id, members)}
@@ -109,6 +114,9 @@ class Binding:
     @torch.no_grad()
     def restore_local_layers(self, saved: dict[str, Tensor]) -> None:
         self.refresh()
+        for group, tensors in zip(self.layout, self.tensors, strict=True):
+            if group.role is Role.LOCAL and saved:
+                require_writable(group, tensors)
         for name, tensor in self.named(Role.LOCAL).items():
             if name in saved and saved[name].shape == tensor.shape:
                 tensor.copy_(saved[name])

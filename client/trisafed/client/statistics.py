@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from trisafed.common.data.examples import NO_LABEL
 from trisafed.common.layout import Array
 from trisafed.common.proto import federation_pb2 as pb
 
@@ -44,7 +45,9 @@ class Census:
             if table.dtype.kind in "biuf":
                 return cls(len(rows), _count_numbers(table))
         flat = (label for row in rows for label in (row if isinstance(row, several) else [row]))
-        return cls(len(rows), dict(Counter(map(str, flat))) or None)
+        counts = Counter(map(str, flat))
+        del counts[str(NO_LABEL)]
+        return cls(len(rows), dict(counts) or None)
 
     # Exact values are not told: with two classes, they would give the label counts away.
 
@@ -129,4 +132,4 @@ def _count_numbers(labels: Array) -> dict[str, int] | None:
     if labels.ndim == 2 and labels.shape[1] > 1 and set(values.tolist()) <= {0, 1}:
         values, counts = np.arange(labels.shape[1]), np.count_nonzero(labels, axis=0)  # one-hot
     pairs = zip(values.tolist(), counts.tolist(), strict=True)
-    return {str(int(value)): count for value, count in pairs if count} or None
+    return {str(int(value)): n for value, n in pairs if n and value != NO_LABEL} or None

@@ -1,6 +1,6 @@
 """The built-in supervised trainer: plain SGD with the server's settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import Dataset
 
 from trisafed.client.replay import Replayed
+from trisafed.client.streams import Stream
 from trisafed.client.task import Task
 from trisafed.common.data.examples import Examples
 from trisafed.common.supervised import (
     Loss,
     batches,
     classes_in,
+    fed_to,
     predict,
     require_known_classes,
     size_of,
@@ -31,9 +33,8 @@ def train(
     cancelled: Callable[[], bool] = bool,
 ) -> dict[str, float]:
     """Returns the metrics to submit."""
-    count = size_of(dataset)
     model.train()
-    if min(count, task.batch_size) == 1:
+    if min(size_of(dataset), task.batch_size) == 1:
         for module in model.modules():
             if isinstance(module, _BatchNorm):
                 module.eval()  # one example has no variance
@@ -62,14 +63,21 @@ def train(
 
     take_step = Replayed(step) if replays else step
     total, seen = torch.zeros(()), 0
-    device = examples.inputs.device if examples else "cpu"
-    orders = (torch.randperm(count).to(device) for _ in range(task.epochs))
-    groups = (group for order in orders for group in split(order, task.batch_size))
-    for inputs, targets in batches(model, dataset, task.meter.limit(groups)):
+    for inputs, targets in fed_to(model, _batches_of(dataset, task)):
         if cancelled():
             return {}
         total, seen = total + take_step(inputs, targets) * len(targets), seen + len(targets)
     return {"loss": total.item() / seen} if seen else {}
+
+
+def _batches_of(dataset: Dataset[Any], task: Task) -> Iterator[Any]:
+    if isinstance(dataset, Stream):
+        return task.batches(dataset.loader(task.batch_size))
+    count = size_of(dataset)
+    device = dataset.inputs.device if isinstance(dataset, Examples) else "cpu"
+    orders = (torch.randperm(count).to(device) for _ in range(task.epochs))
+    groups = (group for order in orders for group in split(order, task.batch_size))
+    return batches(dataset, task.meter.limit(groups))
 
 
 def _can_replay(model: nn.Module) -> bool:

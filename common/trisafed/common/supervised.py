@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset, default_collate
 
-from trisafed.common.data.examples import Examples
+from trisafed.common.data.examples import NO_LABEL, Examples
 from trisafed.common.errors import TrisaFedError
 
 # Scores a model: the number of examples used, and the metrics.
@@ -30,16 +30,18 @@ def split(order: Tensor, size: int) -> list[Tensor]:
     return groups
 
 
-def batches(
-    model: nn.Module, dataset: Dataset[Any], groups: Iterable[Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Inputs and targets, on the model's device and in its precision."""
-    parameter = next(model.parameters())
+def batches(dataset: Dataset[Any], groups: Iterable[Tensor]) -> Iterator[Any]:
     for indices in groups:
         if isinstance(dataset, Examples):
-            batch: Any = dataset[indices]
+            yield dataset[indices]
         else:
-            batch = default_collate([dataset[index] for index in indices.tolist()])
+            yield default_collate([dataset[index] for index in indices.tolist()])
+
+
+def fed_to(model: nn.Module, batches: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Inputs and targets, on the model's device and in its precision."""
+    parameter = next(model.parameters())
+    for batch in batches:
         if not (len(batch) == 2 and all(isinstance(part, Tensor) for part in batch)):
             raise TrisaFedError(
                 "each example must be an (input, target) pair of tensors or numbers"
@@ -59,16 +61,31 @@ def predict(model: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def classes_in(outputs: Tensor, targets: Tensor) -> int:
-    return 2 if outputs.numel() == targets.numel() else outputs.shape[1]
+    if outputs.numel() == targets.numel():
+        return 2
+    if outputs.dim() < 2 or outputs[:, 0].numel() != targets.numel():
+        raise TrisaFedError(
+            f"the labels have shape {list(targets.shape[1:])}, but the model puts out"
+            f" {list(outputs.shape[1:])}; its classes must lie along the first of those dimensions"
+        )
+    return outputs.shape[1]
+
+
+def is_labelled(targets: Tensor) -> Tensor:
+    if targets.is_floating_point() or not targets.is_signed():
+        return torch.ones_like(targets, dtype=torch.bool)
+    return targets != NO_LABEL
 
 
 def require_known_classes(targets: Tensor, classes: int) -> None:
     if targets.is_cuda and torch.cuda.is_current_stream_capturing():
         return
-    if targets.min() < 0 or targets.max() >= classes:
+    labels = targets[is_labelled(targets)]
+    if labels.numel() and (labels.min() < 0 or labels.max() >= classes):
         raise TrisaFedError(
-            f"the labels run from {int(targets.min())} to {int(targets.max())}, but the model tells"
-            f" {classes} classes apart; if they are amounts, make them floats"
+            f"the labels run from {int(labels.min())} to {int(labels.max())}, but the model tells"
+            f" {classes} classes apart; if they are amounts, make them floats, and if one stands"
+            f" for no label, make it {NO_LABEL}"
         )
 
 
@@ -84,10 +101,16 @@ def standard_loss(outputs: Tensor, targets: Tensor) -> Tensor:
             )
         return functional.mse_loss(outputs.reshape(targets.shape), targets.to(outputs.dtype))
     require_known_classes(targets, classes_in(outputs, targets))
+    labelled = is_labelled(targets)
     if same_size:
-        logits = outputs.reshape(targets.shape)
-        return functional.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype))
-    return functional.cross_entropy(outputs, targets.long().view_as(outputs[:, 0]))
+        logits, answers = outputs.reshape(targets.shape), (targets * labelled).to(outputs.dtype)
+        total = functional.binary_cross_entropy_with_logits(
+            logits, answers, labelled.to(outputs.dtype), reduction="sum"
+        )
+    else:
+        labels = targets.long().view_as(outputs[:, 0])
+        total = functional.cross_entropy(outputs, labels, ignore_index=NO_LABEL, reduction="sum")
+    return total / labelled.sum().clamp(min=1)  # torch's own mean of no labels is NaN
 
 
 def _metrics(outputs: Tensor, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
@@ -95,7 +118,8 @@ def _metrics(outputs: Tensor, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
     same_size = outputs.numel() == targets.numel()
     if not targets.is_floating_point():
         guesses = outputs > 0 if same_size else outputs.argmax(1)
-        metrics["accuracy"] = (guesses.reshape(targets.shape) == targets).float().mean()
+        are_right = guesses.reshape(targets.shape) == targets
+        metrics["accuracy"] = are_right[is_labelled(targets)].float().mean()
     elif same_size:
         metrics["mae"] = (outputs.reshape(targets.shape) - targets).abs().mean()
     return metrics
@@ -105,10 +129,15 @@ def _metrics(outputs: Tensor, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
 def score(
     model: nn.Module, dataset: Dataset[Any], loss: Loss = standard_loss
 ) -> tuple[int, dict[str, float]]:
+    """The number of examples that have a label, and each metric's mean over the labels."""
     model.eval()
-    count = size_of(dataset)
+    groups = split(torch.arange(size_of(dataset)), _SCORING_BATCH)
     totals: dict[str, float] = {}
-    for inputs, targets in batches(model, dataset, split(torch.arange(count), _SCORING_BATCH)):
-        for key, value in _metrics(predict(model, inputs), targets, loss).items():
-            totals[key] = totals.get(key, 0) + value.item() * len(targets)
-    return count, {key: total / count for key, total in totals.items()}
+    examples = labels = 0
+    for inputs, targets in fed_to(model, batches(dataset, groups)):
+        labelled = is_labelled(targets).reshape(len(targets), -1)
+        if count := int(labelled.sum()):
+            examples, labels = examples + int(labelled.any(1).sum()), labels + count
+            for key, value in _metrics(predict(model, inputs), targets, loss).items():
+                totals[key] = totals.get(key, 0) + value.item() * count
+    return examples, {key: total / labels for key, total in totals.items()}

@@ -64,7 +64,25 @@ def slot_length(spec: TensorSpec) -> int:
 def tensors_by_group(layout: Layout, state: Mapping[str, Tensor]) -> list[list[Tensor]]:
     """For each slot of the layout, the tensor of `state` that belongs in it."""
     plain = {plain_name(name): tensor for name, tensor in state.items()}
+    for group in layout:
+        for slot in group.slots:
+            if plain_name(slot.tensor.name) not in plain:
+                raise TrisaFedError(
+                    f"'{slot.tensor.name}' has vanished from the model; if layers were fused,"
+                    " pruned or replaced, do that to a copy, or when you build the model"
+                )
     return [[plain[plain_name(slot.tensor.name)] for slot in group.slots] for group in layout]
+
+
+def require_writable(group: Group, tensors: Sequence[Tensor]) -> None:
+    if torch.is_inference_mode_enabled():
+        return
+    for slot, tensor in zip(group.slots, tensors, strict=True):
+        if tensor.is_inference():
+            raise TrisaFedError(
+                f"'{slot.tensor.name}' was made under torch.inference_mode(), so it can neither"
+                " take new values nor train; use torch.no_grad() there"
+            )
 
 
 def _flatten(tensor: Tensor, group: Group) -> Array:
@@ -129,6 +147,7 @@ def shaped_view(array: Array, slot: Slot) -> Tensor:
 
 def write_group(group: Group, array: Array, tensors: Sequence[Tensor]) -> None:
     """Load in place, so that an optimizer built earlier still trains these tensors."""
+    require_writable(group, tensors)
     dtype = torch_dtype(group.dtype)
     for slot, tensor in zip(group.slots, tensors, strict=True):
         if tensor.is_cpu and tensor.dtype is dtype:
