@@ -57,3 +57,13 @@ def test_the_users_own_model_is_built():
 def test_a_wrong_model_is_explained(spec, message):
     with pytest.raises(TrisaFedError, match=message):
         build_model(spec)
+
+
+@pytest.mark.parametrize(("height", "width"), [(48, 64), (4, 20), (32, 32)])
+def test_the_image_model_pools_as_stored_ones_did_but_in_a_way_that_mps_takes(height, width):
+    schema = Schema(kind="images", classes=["a", "b"], channels=1, height=height, width=width)
+    model, images = build_model("image", schema), torch.rand(2, 1, height, width)
+    assert not any(isinstance(layer, torch.nn.AdaptiveAvgPool2d) for layer in model.body)
+    outputs = model(images)
+    model.body[12] = torch.nn.AdaptiveAvgPool2d(4)
+    torch.testing.assert_close(outputs, model(images))

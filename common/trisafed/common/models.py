@@ -1,5 +1,7 @@
 """The built-in models, and the way to the user's own."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -64,6 +66,23 @@ class TableMlp(_SchemaModel):
         super().__init__(body, 64, schema)
 
 
+class GridMeans(nn.Module):
+    """What `AdaptiveAvgPool2d` computes. MPS refuses that unless the grid divides the input."""
+
+    def __init__(self, cells: int) -> None:
+        super().__init__()
+        self._cells = cells
+
+    def forward(self, features: Tensor) -> Tensor:
+        for axis in (2, 3):
+            size, means = features.shape[axis], []
+            for cell in range(self._cells):
+                start, end = cell * size // self._cells, math.ceil((cell + 1) * size / self._cells)
+                means.append(features.narrow(axis, start, end - start).mean(axis))
+            features = torch.stack(means, axis)
+        return features
+
+
 class ImageCnn(_SchemaModel):
     def __init__(self, schema: Schema) -> None:
         layers: list[nn.Module] = []
@@ -71,7 +90,7 @@ class ImageCnn(_SchemaModel):
             # Unlike BatchNorm, GroupNorm keeps no statistics that would differ between sites.
             layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs)]
             layers += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
-        layers += [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU()]
+        layers += [GridMeans(4), nn.Flatten(), nn.Linear(32 * 4 * 4, 64), nn.ReLU()]
         super().__init__(nn.Sequential(*layers), 64, schema)
         channels_last(self)
 
