@@ -26,7 +26,8 @@ from trisafed.server.storage.database import Database
 ROOT = Path(__file__).parents[1]
 PATIENCE = 90
 
-CONTEXT = multiprocessing.get_context("forkserver")
+# `make platforms` asks for "spawn", as on macOS and Windows.
+CONTEXT = multiprocessing.get_context(os.environ.get("LAB_START_METHOD", "forkserver"))
 CONTEXT.set_forkserver_preload(["tests.harness", "trisafed.server.daemon", "trisafed.client.site"])
 
 
@@ -68,11 +69,11 @@ class Process:
 
     @property
     def log(self):
-        return self._stem.with_suffix(".log").read_text()
+        return self._stem.with_suffix(".log").read_text(encoding="utf-8")
 
     @property
     def out(self):
-        return self._stem.with_suffix(".out").read_text()
+        return self._stem.with_suffix(".out").read_text(encoding="utf-8")
 
     @property
     def is_alive(self):

@@ -48,6 +48,7 @@ def _options(
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report its errors in our own words
+    process.write_any_text()
     process.log_to(logging.StreamHandler())
     with process.without_tracebacks():
         app(prog_name="trisafed")

@@ -1,5 +1,6 @@
 """How a command's process logs, fails and stops."""
 
+import io
 import logging
 import signal
 import sqlite3
@@ -9,6 +10,17 @@ from contextlib import contextmanager, suppress
 
 from trisafed.common.errors import TrisaFedError
 from trisafed.server.observing.logs import JsonFormatter, log_as_json
+
+
+def write_any_text() -> None:
+    """Files and pipes get UTF-8, whatever the code page. A terminal gets what it can show."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            # A file name that the locale cannot decode goes to stdout as the bytes that it is.
+            keeps_bytes = stream is sys.stdout and encoding == "utf-8"
+            errors = "surrogateescape" if keeps_bytes else "backslashreplace"
+            stream.reconfigure(encoding=encoding, errors=errors)
 
 
 def log_to(handler: logging.Handler) -> None:

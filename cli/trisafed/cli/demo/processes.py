@@ -15,8 +15,6 @@ import torch
 from trisafed.cli import process
 from trisafed.common.errors import TrisaFedError
 
-# A fork shares the loaded torch and the data, which saves seconds for each process.
-_CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _GRACE_SECONDS = 5
 
 
@@ -24,9 +22,13 @@ class Processes:
     def __init__(self, logs: Path, log_format: str = "text") -> None:
         self._logs, self._log_format = logs, log_format
         self._children: list[BaseProcess] = []
+        # A fork shares the loaded torch and the data, which saves seconds for each process.
+        forks = sys.platform == "linux" and multiprocessing.get_start_method() != "spawn"
+        self._context = multiprocessing.get_context("fork" if forks else "spawn")
 
     def start(self, name: str, job: Callable[[], None]) -> BaseProcess:
-        child: BaseProcess = _CONTEXT.Process(  # type: ignore[attr-defined]
+        """A spawned job shares its tensors' memory, so give it copies of those that it changes."""
+        child: BaseProcess = self._context.Process(  # type: ignore[attr-defined]
             target=_run, args=(job, self._logs / f"{name}.log", self._log_format), name=name
         )
         child.start()

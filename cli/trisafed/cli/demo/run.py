@@ -5,6 +5,7 @@ import shlex
 import tempfile
 import time
 from contextlib import closing
+from copy import deepcopy
 from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -53,7 +54,9 @@ def run_demo(
     with closing(Processes(folder, settings.observe.log)) as processes:
         listening, tell = multiprocessing.Pipe(duplex=False)
         evaluate = partial(score, dataset=test)
-        job = partial(serve, settings, model, evaluate, on_ready=tell.send, on_dashboard=tell.send)
+        job = partial(
+            serve, settings, deepcopy(model), evaluate, on_ready=tell.send, on_dashboard=tell.send
+        )
         server = processes.start("server", job)
 
         def news() -> object:
@@ -72,7 +75,7 @@ def run_demo(
             invite, memory = folder / f"{device.name}.invite", folder / "devices"
             processes.start(
                 device.name,
-                partial(run_device, device, train, model, invite, memory, growth_seconds),
+                partial(run_device, device, train, deepcopy(model), invite, memory, growth_seconds),
             )
         progress = Progress(folder, devices)
         _watch(server, processes, progress, console)
