@@ -1,9 +1,16 @@
-PYTHON ?= python3
+# The Pythons for which the torch of constraints.txt is built.
+PYTHONS := 3.14 3.13 3.12 3.11
+SUITS := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] not in "$(PYTHONS)".split())'
+PYTHON ?= $(shell for python in python3 $(addprefix python,$(PYTHONS)); do \
+	$$python $(SUITS) 2> /dev/null && echo $$python && exit; done; echo python3)
+# On Linux, PyPI's torch brings 2.8 GB of CUDA. Empty, this leaves the choice to pip.
+TORCH_INDEX ?= $(shell [ "$$(uname)" != Linux ] || nvidia-smi -L > /dev/null 2>&1 \
+	|| echo https://download.pytorch.org/whl/cpu)
 BIN := .venv/bin
 STUBS ?= common
 UV := .venv-uv/bin/uv --quiet
 
-.PHONY: demo test stubs compatible wheel
+.PHONY: demo test platforms docker stubs compatible wheel
 
 demo: .venv/installed
 	$(BIN)/trisafed demo $(ARGS)
@@ -14,6 +21,17 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 -rfEs $(ARGS)
+
+# What Linux can tell of macOS and Windows: their types, spawned processes, and no UTF-8.
+platforms: .venv/installed-dev
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	LAB_START_METHOD=spawn LC_ALL=C PYTHONCOERCECLOCALE=0 PYTHONUTF8=0 $(BIN)/pytest -rfEs $(ARGS) \
+		tests/client $(patsubst %,tests/system/test_%.py,addresses data demo)
+
+docker: .venv/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" tests/docker/with-engine.sh \
+		pytest -v $(ARGS) tests/docker/check_compose.py
 
 # Stubs refuse a protobuf runtime older than their generator, so an old one makes them.
 stubs: .venv-stubs/installed
@@ -36,8 +54,13 @@ wheel: .venv-uv/installed
 	$(UV) build --wheel --clear
 
 .venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) $(SUITS) || { echo "The pinned torch needs one of these Pythons: $(PYTHONS)." \
+		"Install one, or name it with PYTHON=. With a newer one, use: pip install ." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(if $(TORCH_INDEX),$(BIN)/pip install --constraint constraints.txt --no-deps \
+		--index-url $(TORCH_INDEX) torch \
+		|| { echo "To take torch from pip's usual index: make TORCH_INDEX=" >&2; exit 1; })
+	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-dev: .venv/installed

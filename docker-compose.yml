@@ -14,6 +14,7 @@ x-common: &common
   cap_drop: [ALL]
   environment:
     OMP_NUM_THREADS: "1" # torch would start a thread for each core in every container
+    no_grpc_proxy: server # Docker hands its own proxy to every container
 
 services:
   server:

@@ -24,6 +24,7 @@ from tests.harness import ROOT, wait_for
 from tests.watching import get
 from trisafed.cli.demo.fleet import plan_fleet
 from trisafed.cli.main import main
+from trisafed.common.addresses import host_of
 from trisafed.common.data.sources import open_source
 from trisafed.common.invite import Invite
 from trisafed.server.observing.status import read_status
@@ -126,9 +127,14 @@ class Compose:
     def call(self, container, job):
         definition = SERVICES[container.rpartition("-")[0]]
         namespace = self._network.namespace(container, definition.get("network_mode") != "none")
+        # As where Docker has a proxy. Nothing listens on a container's own loopback.
+        environment = {"https_proxy": "http://127.0.0.1:3128", **definition["environment"]}
+        environment["no_grpc_proxy"] = host_of(
+            self._network.resolve(f"{environment['no_grpc_proxy']}:0")
+        )
 
         def inside():
-            os.environ.update(definition["environment"])
+            os.environ.update(environment)
             if namespace:
                 assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
             return job()
