@@ -1,5 +1,6 @@
 """What `fit` and the loop make of unusual data, and of models that change under them."""
 
+import itertools
 import math
 
 import pytest
@@ -43,6 +44,21 @@ def test_fit_learns_from_a_stream_and_past_missing_labels(lab, make, examples):
     _, metrics = score(model, TensorDataset(*signs(2)))
     assert metrics["accuracy"] == 1 and metrics["loss"] < 0.3
     assert server.final_clients()["a"]["examples"] == examples
+
+
+def test_an_endless_stream_goes_on_where_the_last_task_stopped(lab):
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return ((torch.rand(1), number) for number in itertools.count())
+
+    def loss(outputs, targets):
+        seen.extend(targets.tolist())
+        return outputs.square().mean()
+
+    seen, settings = [], {"train.epochs": 1, "train.batch_size": 2}
+    server = lab.server(normed, "--rounds", 3, settings=settings)
+    Client(model=normed(), examples=lambda: 4, **server.access("a")).fit(Endless(), loss)
+    assert seen == list(range(12))
 
 
 @pytest.mark.parametrize("logits", [[0, math.log(3)], [math.log(3)]], ids=["two", "one"])

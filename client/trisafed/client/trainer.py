@@ -1,6 +1,8 @@
 """The built-in supervised trainer: plain SGD with the server's settings."""
 
+import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -71,9 +73,10 @@ def train(
 
 
 def _batches_of(dataset: Dataset[Any], task: Task) -> Iterator[Any]:
-    if isinstance(dataset, Stream):
-        return task.batches(dataset.loader(task.batch_size))
     count = size_of(dataset)
+    if isinstance(dataset, Stream):
+        most = task.epochs * math.ceil(count / task.batch_size)  # it may have no end
+        return islice(task.batches(dataset.loader(task.batch_size)), most)
     device = dataset.inputs.device if isinstance(dataset, Examples) else "cpu"
     orders = (torch.randperm(count).to(device) for _ in range(task.epochs))
     groups = (group for order in orders for group in split(order, task.batch_size))
