@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from trisafed.client.connection import Connection
 from trisafed.client.memory import default_folder
 from trisafed.client.statistics import Census
+from trisafed.client.streams import counting_streams
 from trisafed.client.task import Task
 from trisafed.client.trainer import train
 from trisafed.client.visit import Visit
@@ -76,7 +77,9 @@ class Client:
 
         `dataset` may grow, or be a function that gives the data as it now is.
         """
-        current = dataset if callable(dataset) else lambda: dataset
+        current = counting_streams(
+            dataset if callable(dataset) else lambda: dataset, self._examples
+        )
 
         def take_census() -> Census:
             if self._labels:

@@ -930,6 +930,8 @@ class DataDescription(google.protobuf.message.Message):
     HEIGHT_FIELD_NUMBER: builtins.int
     WIDTH_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
+    BLACK_FIELD_NUMBER: builtins.int
+    WHITE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"table", "images" or "arrays"."""
     channels: builtins.int
@@ -937,6 +939,11 @@ class DataDescription(google.protobuf.message.Message):
     width: builtins.int
     task: builtins.str
     """From the server only: "classification" or "regression"."""
+    black: builtins.float
+    """The values of a pixel that become inputs of 0 and 1, unless it is a byte in an image file.
+    They are equal if there is no such range.
+    """
+    white: builtins.float
     @property
     def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -954,8 +961,10 @@ class DataDescription(google.protobuf.message.Message):
         height: builtins.int = ...,
         width: builtins.int = ...,
         task: builtins.str = ...,
+        black: builtins.float = ...,
+        white: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["channels", b"channels", "classes", b"classes", "columns", b"columns", "height", b"height", "kind", b"kind", "target", b"target", "task", b"task", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["black", b"black", "channels", b"channels", "classes", b"classes", "columns", b"columns", "height", b"height", "kind", b"kind", "target", b"target", "task", b"task", "white", b"white", "width", b"width"]) -> None: ...
 
 global___DataDescription = DataDescription

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import IO
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class BuiltApart:
     def into_evaluator(self) -> None:
         self._weights = []
 
-    def _ask(self, answer: BinaryIO, with_weights: bool) -> None:
+    def _ask(self, answer: IO[bytes], with_weights: bool) -> None:
         spec, layers = self._settings.server.model or "", self._settings.layers.model_dump_json()
         builder = subprocess.run(
             # Without -P, a file of the current folder could stand in for a standard module.
@@ -76,7 +76,7 @@ class BuiltApart:
             self._weights = [np.fromfile(answer, group.dtype, group.size) for group in self._layout]
 
 
-def _answer(out: BinaryIO, spec: str, layers: Layers, with_weights: bool) -> None:
+def _answer(out: IO[bytes], spec: str, layers: Layers, with_weights: bool) -> None:
     """One line of JSON, which is the layout or an error's message, and then each group's bytes."""
     from trisafed.common.models import build_model
     from trisafed.common.tensors import describe, read_pieces, tensors_by_group
