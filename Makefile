@@ -57,9 +57,9 @@ wheel: .venv-uv/installed
 	@$(PYTHON) $(SUITS) || { echo "The pinned torch needs one of these Pythons: $(PYTHONS)." \
 		"Install one, or name it with PYTHON=. With a newer one, use: pip install ." >&2; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(if $(TORCH_INDEX),$(BIN)/pip install --constraint constraints.txt --no-deps \
+	$(if $(TORCH_INDEX),$(BIN)/pip install --constraint constraints.txt --no-deps --retries 1 \
 		--index-url $(TORCH_INDEX) torch \
-		|| { echo "To take torch from pip's usual index: make TORCH_INDEX=" >&2; exit 1; })
+		|| echo "Taking torch from pip's usual index, where it may bring 2.8 GB of CUDA." >&2)
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 

@@ -17,7 +17,11 @@ from trisafed.server.export import export
         ((), {"loss": [3, 1, 1.01, 1.02, 1.03, 1.04]}, 6),
         (("--preset", "fedavg"), {"loss": [3, 1, 2, 3, 4, 5]}, 6),
         # A standard error is half a point, so the loss decides.
-        ((), {"accuracy": [0.972, 0.971, 0.969, 0.97, 0.962, 0.962], "loss": [3, 1, 2, 3, 4, 5]}, 2),
+        (
+            (),
+            {"accuracy": [0.972, 0.971, 0.969, 0.97, 0.962, 0.962], "loss": [3, 1, 2, 3, 4, 5]},
+            2,
+        ),
         ((), {"accuracy": [0.5, 0.6, 0.7, 0.8, 0.9, 0.95], "loss": [3, 1, 2, 3, 4, 5]}, 6),
         ((), {"distance": [9, 5, 4, 3, 2, 1]}, 6),  # nobody has said that more is better
     ],

@@ -139,6 +139,25 @@ def test_a_metric_that_is_an_array_is_named(lab):
             task.submit(examples=1, metrics={"loss": np.ones(1), "dice": value})
 
 
+def test_a_parameter_that_is_added_after_joining_is_named(lab):
+    model = three()
+    task = next(tasks := iter(Client(model=model, **lab.server(three).access("a"))))
+    model.adapter = nn.Linear(1, 1)
+    with pytest.raises(TrisaFedError, match=r"'adapter\.weight' was added after"):
+        task.submit(examples=1)
+    tasks.close()
+
+
+def test_damaged_local_layers_are_refused_and_kept(lab):
+    server = lab.server(layered, "--rounds", 1, "--keep-serving", settings={"layers.local": "late"})
+    server.client("a", layered, adding(1)).result()
+    (path,) = lab.folder.rglob("local-layers.safetensors")
+    path.write_bytes(damaged := path.read_bytes()[:-1] + b"\x7e")
+    with pytest.raises(TrisaFedError, match=r"local-layers\.safetensors is damaged"):
+        list(Client(model=layered(), **server.access("a")))
+    assert path.read_bytes() == damaged
+
+
 def test_untrained_local_layers_pass_for_no_model(lab):
     server = lab.server(layered, "--rounds", 1, settings={"layers.local": "late"})
     server.client("a", layered, adding(1)).result()

@@ -85,7 +85,7 @@ class Meter:
         while self._has_time() and (batch := next(remaining, _END)) is not _END:
             if len(self._origin) and self.steps == 2 ** len(self._distances):
                 self._distances.append(self._distance())
-            self.steps, self.examples = self.steps + 1, self.examples + _examples_in(batch)
+            self.steps, self.examples = self.steps + 1, self.examples + examples_in(batch)
             try:
                 yield batch
             finally:  # the loop may break off
@@ -109,7 +109,7 @@ class Meter:
         return float((self._sample() - self._origin).abs().double().norm())
 
 
-def _examples_in(batch: object) -> int:
+def examples_in(batch: object) -> int:
     if (array := next(_arrays_in(batch), None)) is not None:
         return len(array)
     return len(batch) if isinstance(batch, Sized) else 1

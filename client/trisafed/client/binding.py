@@ -68,6 +68,7 @@ class Binding:
         state = self._model.state_dict(keep_vars=True)
         self.tensors = tensors_by_group(self.layout, state)
         self._require_same_shapes(Role.STATISTIC, Role.COUNTER, Role.TRAINED, Role.FROZEN)
+        self._require_nothing_new(state)
         # Extra state, or a hook, can put tensors in a state_dict that no module holds.
         are_own = {*map(id, state.values())} <= {*map(id, members)}
         self._members, self._copies = (members, None) if are_own else ([], state)
@@ -121,6 +122,15 @@ class Binding:
             if name in saved and saved[name].shape == tensor.shape:
                 tensor.copy_(saved[name])
         self.hand_back()
+
+    def _require_nothing_new(self, state: dict[str, Tensor]) -> None:
+        known = {plain_name(n) for g in self.layout for slot in g.slots for n in slot.tensor.names}
+        for name, tensor in state.items():
+            if getattr(tensor, "requires_grad", False) and plain_name(name) not in known:
+                raise TrisaFedError(
+                    f"'{name}' was added after the client joined, so it would never travel; add it"
+                    " when you build the model, on the server too"
+                )
 
     def _require_same_shapes(self, *roles: Role) -> None:
         for group, tensors in zip(self.layout, self.tensors, strict=True):

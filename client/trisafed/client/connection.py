@@ -14,7 +14,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_ran
 
 from trisafed.client.memory import Acquaintance, claim_device_secret
 from trisafed.common.addresses import is_loopback, port_of
-from trisafed.common.dialling import cause_of, details_of, dial
+from trisafed.common.dialling import cause_of, details_of, dial, tls_mismatch
 from trisafed.common.errors import NameTaken, Refused, TrisaFedError, Unauthorized
 from trisafed.common.invite import Invite
 from trisafed.common.protocol import (
@@ -191,16 +191,10 @@ class Connection:
 
     def _stranger(self, error: grpc.RpcError) -> TrisaFedError | None:
         """The mistake, if what has answered is not this client's server."""
-        details = details_of(error)
         if error.code() is grpc.StatusCode.UNIMPLEMENTED:
             return TrisaFedError(f"{self.address} is not a TrisaFed server of this version")
-        if "CERTIFICATE_VERIFY_FAILED" in details or "verification check failed" in details.lower():
-            return Unauthorized(
-                f"the server at {self.address} is not the one that made this invite:"
-                " its certificate does not verify"
-            )
-        if "WRONG_VERSION_NUMBER" in details:
-            return Unauthorized(f"the server at {self.address} has no TLS, so it takes no invites")
+        if mismatch := tls_mismatch(error):
+            return Unauthorized(f"the server at {self.address} {mismatch}")
         return None
 
     def _advice(self, cause: str) -> str:

@@ -73,25 +73,30 @@ class Acquaintance:
 
 
 class Memory:
-    """One client's memory of one run. Training can go on without it, so failures only warn."""
+    """One client's memory of one run. Training can go on without it, so a failed write only warns."""
 
     def __init__(self, root: Path, run: str, name: str) -> None:
         self._folder = _subfolder(root, "runs", f"{run} {name}")
         self._census = self._folder / "trained-on.json"
         self._layers = self._folder / "local-layers.safetensors"
-        self._warned = False
+        self._warned = self._has_layers = False
         self.trained_on: Census | None = None
         with self._best_effort():
+            self._has_layers = self._layers.exists()
             if self._census.exists():
                 self.trained_on = _CENSUS.validate_json(self._census.read_bytes())
             for draft in self._folder.glob(".*"):  # left by a process that was killed as it wrote
                 draft.unlink()
 
     def local_layers(self) -> dict[str, Tensor]:
-        with self._best_effort():
-            if self._layers.exists():
-                return load_model_file(self._layers)[0]
-        return {}
+        """They exist nowhere else, so a file that cannot be read must not be written over."""
+        try:
+            return load_model_file(self._layers)[0] if self._has_layers else {}
+        except (OSError, TrisaFedError) as error:
+            raise TrisaFedError(
+                f"cannot read this client's local layers: {error}. Put a copy of that file back, or"
+                " delete it to train them afresh"
+            ) from error
 
     def remember(self, census: Census, local_layers: dict[str, Tensor]) -> None:
         changed, self.trained_on = census != self.trained_on, census

@@ -131,7 +131,6 @@ class Task:
 
 
 def _log_prior(counts: Mapping[str, int], outputs: int) -> Tensor:
-    counts = {label: n for label, n in counts.items() if label != "-100"}  # torch ignores these
     numbers = [str(number) for number in range(max(outputs, 2))]
     for label in counts.keys() - numbers:
         raise TrisaFedError(

@@ -43,6 +43,14 @@ def details_of(error: grpc.RpcError) -> str:
     return "".join(filter(str.isprintable, error.details() or error.code().name))
 
 
+def tls_mismatch(error: grpc.RpcError) -> str:
+    """What is wrong with whatever answered, if an invite cannot be for it."""
+    details = details_of(error)
+    if "CERTIFICATE_VERIFY_FAILED" in details or "verification check failed" in details.lower():
+        return "is not the one that made this invite: its certificate does not verify"
+    return "has no TLS, so it takes no invites" if "WRONG_VERSION_NUMBER" in details else ""
+
+
 def cause_of(error: grpc.RpcError, address: str) -> str:
     """Why a call failed. It names what was dialled, if a name or a proxy led elsewhere."""
     details = details_of(error)

@@ -39,7 +39,7 @@ def give_order(state: Path | str, verb: Verb, round_number: int | None = None) -
             time.sleep(0.05)
         if not answer.exists():
             raise TrisaFedError("the server ended before it answered; see `trisafed status`")
-        done, words = json.loads(answer.read_text())
+        done, words = json.loads(answer.read_bytes())
     finally:
         order.unlink(missing_ok=True)
         answer.unlink(missing_ok=True)

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from trisafed.client.batches import Cursor
-from trisafed.client.batches import _examples_in as examples_in
+from trisafed.client.batches import Cursor, examples_in
 from trisafed.client.binding import Binding
 from trisafed.client.change_watch import ChangeWatch
 from trisafed.client.encoder import Encoder

@@ -86,7 +86,8 @@ class Listener:
             public_host = socket.gethostname()
         if server.certificate and server.key:
             pair = _read_certificate(server.certificate, server.key)
-            trusted, server_name = server.authority.read_text() if server.authority else None, None
+            trusted = server.authority.read_text("utf-8") if server.authority else None
+            server_name = None
         else:
             authority = Authority(server.state)
             pair = authority.issue([public_host, "localhost", "127.0.0.1", "::1"])
