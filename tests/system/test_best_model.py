@@ -19,7 +19,7 @@ from trisafed.server.export import export
         # A standard error is half a point, so the loss decides.
         (
             (),
-            {"accuracy": [0.972, 0.971, 0.969, 0.97, 0.962, 0.962], "loss": [3, 1, 2, 3, 4, 5]},
+            {"accuracy": [0.972, 0.971, 0.97, 0.97, 0.962, 0.962], "loss": [3, 1, 2, 3, 4, 5]},
             2,
         ),
         ((), {"accuracy": [0.5, 0.6, 0.7, 0.8, 0.9, 0.95], "loss": [3, 1, 2, 3, 4, 5]}, 6),

@@ -44,5 +44,5 @@ def test_a_notebook_serves_is_interrupted_and_serves_again(lab):
 def test_health_names_a_server_that_is_not_the_invites(lab):
     own, other = (lab.server(three, state=name, insecure=False) for name in "ab")
     check = ("health", "--invite", own.invite("watcher"), "--server")
-    assert "did not make this invite" in lab.run(*check, other.address).error()
+    assert "not the one that made this invite" in lab.run(*check, other.address).error()
     assert "has no TLS" in lab.run(*check, lab.server(three).address).error()

@@ -73,7 +73,7 @@ class Acquaintance:
 
 
 class Memory:
-    """One client's memory of one run. Training can go on without it, so a failed write only warns."""
+    """One client's memory of one run. Training can go on, so a failed write only warns."""
 
     def __init__(self, root: Path, run: str, name: str) -> None:
         self._folder = _subfolder(root, "runs", f"{run} {name}")
