@@ -46,6 +46,21 @@ def test_fit_learns_from_a_stream_and_past_missing_labels(lab, make, examples):
     assert server.final_clients()["a"]["examples"] == examples
 
 
+@pytest.mark.parametrize("examples", [None, lambda: 8])
+def test_a_stream_that_can_be_read_only_once_is_refused(lab, examples):
+    class Once(IterableDataset):
+        rest = zip(*signs(8), strict=True)
+
+        def __iter__(self):
+            return self.rest
+
+    client = Client(model=normed(), examples=examples, **lab.server(normed).access("a"))
+    with pytest.raises(TrisaFedError, match="empty when it was read a second time"):
+        client.fit(Once())
+    with pytest.raises(TrisaFedError, match="a zip is soon used up"):
+        client.fit(Once.rest)
+
+
 def test_an_endless_stream_goes_on_where_the_last_task_stopped(lab):
     class Endless(IterableDataset):
         def __iter__(self):

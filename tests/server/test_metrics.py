@@ -6,13 +6,14 @@ import pytest
 from trisafed.common.configuration import load_settings
 from trisafed.server.rules.metrics import deciding_metric, sign_of
 from trisafed.server.rules.scoreboard import Scoreboard
-from trisafed.server.rules.scores import server_score
+from trisafed.server.rules.scores import Survey, server_score
+from trisafed.server.rules.state import State
 
 NAMES = {
     1: "referral_auc cervical_auc eval_accuracy val/acc_epoch mIoU mAP@50 f1_macro hearing_loss_auc"
     " Accuracy/val valAccuracy acc1 top5_accuracy exact_match r2_score c-index rougeL",
     -1: "hd95 brier fid eval_loss dice_loss Loss/test valLoss error_rate cross_entropy brier_score"
-    " test_RMSE log_loss wer",
+    " test_RMSE log_loss wer val_loss/dataloader_idx_0",
     0: "epoch eval_runtime power tower loss_scale accuracy_std neg_log_loss one_minus_dice entropy"
     " score 1 glossary error_reduction потеря",
 }
@@ -80,6 +81,28 @@ def test_the_luckiest_of_many_noisy_scores_is_seldom_delivered_unless_the_declin
 
     assert sum(declines(0, seed) for seed in range(40)) <= 3
     assert all(declines(0.005, seed) for seed in range(40))
+
+
+def test_learning_a_rare_class_is_progress_although_the_accuracy_falls():
+    board = board_after([{"accuracy": 0.97 - n / 30, "loss": 1.4 - n / 5} for n in range(4)])
+    assert (board.best.round, board.has_declined()) == (4, False)
+    assert board_after([{"accuracy": 0.97, "f1": n / 10} for n in range(4)]).best.round == 4
+
+
+def test_a_metric_that_is_never_finite_leaves_the_choice_to_the_next():
+    scores = [{"accuracy": float("nan"), "loss": loss} for loss in (2, 1, 3)]
+    assert board_after(scores).best.round == 2
+
+
+def test_a_score_without_the_hardest_site_is_compared_on_the_others():
+    board = Scoreboard(load_settings(overrides={"stop.plateau": 2}), "clients")
+    for number in range(1, 6):
+        losses = dict.fromkeys("abcde", 1 / number) | ({} if number == 2 else {"hard": 9})
+        survey = Survey(number, 0, 0, set(losses))
+        for name, loss in losses.items():
+            survey.answer(name, 10, {"loss": loss})
+        board.record(survey.result(State()))
+    assert (board.best.round, board.reason_to_stop()) == (5, None)
 
 
 def test_a_model_that_scores_nan_has_declined():

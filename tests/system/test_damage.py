@@ -14,7 +14,7 @@ from benchmarks.damage.moments import make_moments
 from benchmarks.damage.trials import EXACT, REFUSED, Trials
 from tests.fixtures.make_run import matrix
 from tests.harness import ROOT, Lab
-from tests.models import layered, three
+from tests.models import adding, layered, three
 from tests.raw_client import RawClient
 from tests.storing import FEDAVG, contents, flip, goes_on, refusal, train
 from trisafed.server.export import export
@@ -231,3 +231,25 @@ def test_a_short_damage_run(lab):
     counts, failures = trials.result(timeout=200)
     assert failures == []
     assert {outcome for use, _, outcome in counts if use == "resume"} >= {EXACT, REFUSED}
+
+
+def test_folders_that_other_programs_leave_stop_nothing(lab, state):
+    for name in ("uploads/@eaDir", "models/.AppleDouble", "spares/@eaDir", "orders/@eaDir"):
+        (state / name).mkdir()
+    assert goes_on(lab) == (8, 9, 8)
+
+
+@pytest.mark.parametrize("lost", ["best", "snapshot"])
+def test_a_run_that_ended_with_its_best_model_has_a_result_after_recovery(lab, lost):
+    server = lab.server(three, *FEDAVG, settings={"evaluation.every": 1, "stop.plateau": 6})
+    final = server.client("a", three, adding(1), evaluate=lambda m: (1, {"loss": m.w[0]})).result()
+    assert server.wait() == 0
+    last, rounds = server.exported("last"), server.status()["round"]
+    flip(
+        next(
+            server.state.glob("models/best-*" if lost == "best" else f"models/snapshot-{rounds}-*")
+        )
+    )
+    recover(server.state)
+    assert server.exported()["w"][0] == (last if lost == "best" else final)["w"][0]
+    assert ("which was lost" in server.status()["ended"]) == (lost == "best")

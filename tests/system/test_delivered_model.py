@@ -148,6 +148,20 @@ def test_a_parameter_that_is_added_after_joining_is_named(lab):
     tasks.close()
 
 
+def test_an_earlier_model_is_delivered_with_the_local_layers_that_it_was_scored_with(lab):
+    settings = EACH_ROUND | {"layers.local": "late", "stop.plateau": 3}
+    server = lab.server(layered, "--preset", "fedavg", settings=settings)
+
+    def evaluate(model):
+        return 1, {"loss": (model.early[0] - 5).abs(), "local": model.late[0]}
+
+    final = server.client("a", layered, adding(1), evaluate=evaluate).result()
+    assert server.wait() == 0
+    status = server.status()
+    assert final["late"][0] == status["best"]["metrics"]["local"] < status["round"]
+    assert len(list(lab.folder.rglob("scored-*"))) == 2
+
+
 def test_damaged_local_layers_are_refused_and_kept(lab):
     server = lab.server(layered, "--rounds", 1, "--keep-serving", settings={"layers.local": "late"})
     server.client("a", layered, adding(1)).result()

@@ -18,6 +18,7 @@ from trisafed.common.errors import TrisaFedError
 from trisafed.common.files import write_private
 from trisafed.common.invite import Invite
 from trisafed.common.model_file import load_model_file, save_model_file
+from trisafed.common.proto import federation_pb2 as pb
 
 log = logging.getLogger("trisafed")
 
@@ -79,19 +80,21 @@ class Memory:
         self._folder = _subfolder(root, "runs", f"{run} {name}")
         self._census = self._folder / "trained-on.json"
         self._layers = self._folder / "local-layers.safetensors"
-        self._warned = self._has_layers = False
+        self._warned = False
         self.trained_on: Census | None = None
         with self._best_effort():
-            self._has_layers = self._layers.exists()
             if self._census.exists():
                 self.trained_on = _CENSUS.validate_json(self._census.read_bytes())
             for draft in self._folder.glob(".*"):  # left by a process that was killed as it wrote
                 draft.unlink()
 
-    def local_layers(self) -> dict[str, Tensor]:
+    def local_layers(self, scored_round: int | None = None) -> dict[str, Tensor]:
         """They exist nowhere else, so a file that cannot be read must not be written over."""
+        path, is_there = self._layers if scored_round is None else self._scored(scored_round), False
+        with self._best_effort():
+            is_there = path.exists()
         try:
-            return load_model_file(self._layers)[0] if self._has_layers else {}
+            return load_model_file(path)[0] if is_there else {}
         except (OSError, TrisaFedError) as error:
             raise TrisaFedError(
                 f"cannot read this client's local layers: {error}. Put a copy of that file back, or"
@@ -107,6 +110,19 @@ class Memory:
                 write_private(self._census, _CENSUS.dump_json(census).decode())
             if local_layers:
                 save_model_file(self._layers, local_layers, {})
+
+    def keep_scored(self, request: pb.Evaluate, local_layers: dict[str, Tensor]) -> None:
+        if not local_layers:
+            return
+        with self._best_effort():
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            save_model_file(self._scored(request.round), local_layers, {})
+            wanted = {self._scored(request.round), self._scored(request.best_round)}
+            for path in set(self._folder.glob("scored-*")) - wanted:
+                path.unlink()
+
+    def _scored(self, round_number: int) -> Path:
+        return self._folder / f"scored-{round_number}.safetensors"
 
     @contextmanager
     def _best_effort(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from typing import Any, cast
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from trisafed.common.data.examples import targets_of
+from trisafed.common.errors import TrisaFedError
 
 log = logging.getLogger("trisafed")
 
@@ -21,7 +22,17 @@ def counting_streams(
 ) -> Callable[[], Dataset[Any]]:
     """Like `current`, but whatever `IterableDataset` it gives is one and the same `Stream`."""
     stream = Stream(current, examples)
-    return lambda: stream if isinstance(data := current(), IterableDataset) else data
+
+    def data() -> Dataset[Any]:
+        if isinstance(found := current(), IterableDataset):
+            return stream
+        if isinstance(found, Iterator):
+            raise TrisaFedError(
+                f"fit needs a dataset, and a {type(found).__name__} is soon used up"
+            )
+        return found
+
+    return data
 
 
 class Stream(IterableDataset[Any]):
@@ -43,6 +54,11 @@ class Stream(IterableDataset[Any]):
         for example in cast(Iterable[Any], self._current()):
             count += 1
             yield example
+        if self._counted and not count:
+            raise TrisaFedError(
+                "the stream was empty when it was read a second time; its __iter__ has to start"
+                " again from the first example"
+            )
         self._counted = count
 
     def __len__(self) -> int:

@@ -79,9 +79,12 @@ class Visit:
                 else:
                     with suppress(Refused):  # the server has stopped waiting for this score
                         self._fetch(message.evaluate.round)
+                        self._memory.keep_scored(message.evaluate, self._binding.local_layers())
                         self._score(message.evaluate.round)
         except Closed:
             raise self.link.failure or TrisaFedError("the connection was closed") from None
+        # An earlier model fits the local layers of its own time.
+        self._binding.restore_local_layers(self._memory.local_layers(message.finish.round))
         self._score(message.finish.round)
         self._tell(message.finish.notice)
         log.info("the run is over: %s", message.finish.reason)

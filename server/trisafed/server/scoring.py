@@ -121,8 +121,10 @@ class Scoring:
         if not self._survey and not self.final and self._is_survey_due(len(scorers)):
             pinned = self._pin_latest(copy=True)
             self._open_survey(pinned, {peer.name for peer in scorers}, now)
+            best = self.board.best
+            request = pb.Evaluate(round=pinned.round, best_round=best.round if best else 0)
             for peer in scorers:
-                peer.send(pb.ServerMessage(evaluate=pb.Evaluate(round=pinned.round)))
+                peer.send(pb.ServerMessage(evaluate=request))
 
     def next_deadline(self, now: float) -> float:
         times = (self._rests_until, self._survey[1].deadline if self._survey else 0)

@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
 
 from trisafed.common.layout import Array
 from trisafed.common.settings import Settings
@@ -14,6 +17,11 @@ from trisafed.simulator.lockers import Lockers
 from trisafed.simulator.result import Point
 from trisafed.simulator.scenario import Scenario
 from trisafed.simulator.workers import Submit
+
+
+class _Model(NamedTuple):
+    weights: list[Array]
+    local_layers: list[dict[str, Tensor]]
 
 
 class Curve:
@@ -33,8 +41,8 @@ class Curve:
         self._lockers = lockers
         self._every = settings.evaluation.every
         self.board = Scoreboard(settings, "server")
-        self._open: tuple[Point, list[Array], Future[Mapping[str, float]]] | None = None
-        self._best: tuple[Point, list[Array]] | None = None
+        self._open: tuple[Point, _Model, Future[Mapping[str, float]]] | None = None
+        self._best: tuple[Point, _Model] | None = None
         self._ticks = 1
         self.points: list[Point] = []
 
@@ -51,28 +59,28 @@ class Curve:
         if self.points and self.points[-1].round == point.round:
             self.points.append(replace(point, metrics=self.points[-1].metrics))
         else:
-            weights = self._hub.model.copy_of_deployed()
-            self._open = point, weights, self._start(weights, self._scenario.score_examples)
+            model = _Model(self._hub.model.copy_of_deployed(), self._lockers.some_local_layers())
+            self._open = point, model, self._start(model, self._scenario.score_examples)
 
     def finish(self, point: Point, deliver_best: bool) -> tuple[Score, list[Array]]:
         """The final model's score on all of the test data, and that model."""
-        weights = self._hub.model.deployed
+        model = _Model(self._hub.model.deployed, self._lockers.some_local_layers())
         if deliver_best and self._best:
-            point, weights = self._best
+            point, model = self._best
         self._collect()
-        return self._as_score(point, self._start(weights, None)), weights
+        return self._as_score(point, self._start(model, None)), model.weights
 
-    def _start(self, weights: list[Array], limit: int | None) -> Future[Mapping[str, float]]:
-        return self._submit("score", weights, limit, self._lockers.some_local_layers())
+    def _start(self, model: _Model, limit: int | None) -> Future[Mapping[str, float]]:
+        return self._submit("score", model.weights, limit, model.local_layers)
 
     def _collect(self) -> None:
         if self._open is None:
             return
-        (point, weights, metrics), self._open = self._open, None
+        (point, model, metrics), self._open = self._open, None
         score = self._as_score(point, metrics)
         self.points.append(point := replace(point, metrics=score.metrics))
         if self.board.is_best(score):
-            self._best = point, weights
+            self._best = point, model
         self.board.record(score)
         self.board.require_answer()
         self._hub.rules.has_declined = self.board.has_declined()

@@ -124,6 +124,21 @@ def test_a_value_means_the_same_at_every_site_and_in_predictions(tmp_path, caplo
     assert read_inputs(tmp_path / "dim/ill/1.png", schema)[0].unique().tolist() == [0.125]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "marker", "drawn_to"), [("<i2", -32768, -253), ("<u2", 65535, 509)]
+)
+def test_padding_and_hot_pixels_do_not_dwarf_the_signal(tmp_path, dtype, marker, drawn_to):
+    values = np.where(RAMP == 0, marker, RAMP).astype(dtype)  # the others run from 1 to 255
+    for name in "ab":
+        put(tmp_path / name / "scan.tif", tiff(values))
+    source = open_source(str(tmp_path))
+    schema = agree({"site": source.summary()}, (), "auto")
+    span = schema.white - schema.black
+    assert span <= 1024
+    pixels = source.load(schema).inputs[0].flatten() * span + schema.black
+    assert pixels.tolist() == pytest.approx([drawn_to, *range(1, 256)], abs=0.01)
+
+
 def test_an_odd_image_does_not_set_the_range():
     assert describe_range([(3, 4000)] * 9 + [(-32768, 65535)]) == (0, 4096)
 

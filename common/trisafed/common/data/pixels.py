@@ -25,6 +25,7 @@ MAX_PIXELS = 8192**2
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
 _UNSIGNED, _SIGNED = 1, 2  # TIFF's sample formats
+_MARKERS = (-(2**31), -(2**15), 2**15 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
 
 Pixels = NDArray[np.uint8] | NDArray[np.float32]
 
@@ -129,13 +130,25 @@ def _deep_bands(path: str, image: ImageFile) -> tuple[list[NDArray[Any]], NDArra
         values = values.view(np.uint32)
     elif image.mode == "F" and not (np.abs(values) <= MAX_NUMBER / 4).all():
         raise ValueError("some of its pixels are NaN, infinite or absurdly large")
-    return [values], None
+    return [_markers_drawn_in(values)], None
+
+
+def _markers_drawn_in(values: NDArray[Any]) -> NDArray[Any]:
+    """Padding and hot pixels sit at the end of a type's range, and would dwarf the signal.
+
+    They stay the darkest or the brightest, by as much as all other pixels span.
+    """
+    is_marker = np.isin(values, _MARKERS)
+    if values.dtype.kind == "f" or not is_marker.any() or is_marker.all():
+        return values
+    low, high = (float(end(values[~is_marker])) for end in (np.min, np.max))
+    return values.astype(np.float32).clip(2 * low - high, 2 * high - low) if low < high else values
 
 
 def _scaled(
     bands: list[NDArray[Any]], opacity: NDArray[Any] | None, schema: Schema
 ) -> NDArray[np.float32]:
-    """Nothing is clipped, so an image beyond the run's range keeps its signal too."""
+    """An image beyond the run's range is not clipped, and keeps its signal too."""
     small = []
     for band in bands:
         shades = (band.astype(np.float32) - schema.black) / (schema.white - schema.black)

@@ -549,13 +549,19 @@ class Evaluate(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ROUND_FIELD_NUMBER: builtins.int
+    BEST_ROUND_FIELD_NUMBER: builtins.int
     round: builtins.int
+    best_round: builtins.int
+    """The best-scored round so far, or 0. The run may end with it, or with this one, so a client keeps
+    the local layers with which it scored these two.
+    """
     def __init__(
         self,
         *,
         round: builtins.int = ...,
+        best_round: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best_round", b"best_round", "round", b"round"]) -> None: ...
 
 global___Evaluate = Evaluate
 

@@ -90,6 +90,8 @@ class Activity:
             self.refresh(fact.client)
         elif isinstance(fact, RoundClosed):  # with which the guard has spoken
             self.changed.update(s.client for s in fact.shares if s.client in self.clients)
+            if fact.restores is not None:  # which discards updates
+                self.changed.update(self.clients)
         elif isinstance(fact, Ended):
             for name in self._peers:
                 self.refresh(name)

@@ -14,7 +14,7 @@ _TRAINING = {"train", "training"}
 # These may follow a metric's own word. Any other, as in `loss_scale`, makes it something else.
 _QUALIFIER = re.compile(
     r"(top|at|k)?\d*|score|rate|mean|avg|average|macro|micro|weighted|epoch|step"
-    r"|train(ing)?|val(id(ation)?)?|test|eval|dev"
+    r"|train(ing)?|val(id(ation)?)?|test|eval|dev|dataloader|idx"
 )
 _REVERSING = {"neg", "negative", "negated", "minus", "inv", "inverse", "delta"}
 
@@ -43,7 +43,7 @@ def deciding_metric(names: Collection[str], chosen: str | None) -> str | None:
     """The one by which models are compared, or None if the names leave that open."""
     if chosen:
         return chosen if chosen in names else None
-    held_out = [name for name in names if not _TRAINING.intersection(_words(name))] or names
+    held_out = [name for name in names if not is_of_training(name)] or names
     known = [name for name in held_out if kind_of(name)]
     for kind in ("accuracy", "loss"):
         found = [name for name in known if kind_of(name) == kind]
@@ -53,6 +53,10 @@ def deciding_metric(names: Collection[str], chosen: str | None) -> str | None:
             if len(candidates) == 1:
                 return next(iter(candidates))
     return next((next(iter(some)) for some in (known, held_out) if len(some) == 1), None)
+
+
+def is_of_training(metric: str) -> bool:
+    return bool(_TRAINING.intersection(_words(metric)))
 
 
 def _words(name: str) -> list[str]:

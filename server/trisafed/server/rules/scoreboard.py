@@ -8,8 +8,8 @@ import numpy as np
 from trisafed.common.errors import TrisaFedError
 from trisafed.common.settings import Settings
 from trisafed.common.text import listed
-from trisafed.server.rules.metrics import deciding_metric, kind_of, sign_of
-from trisafed.server.rules.scores import Score
+from trisafed.server.rules.metrics import deciding_metric, is_of_training, kind_of, sign_of
+from trisafed.server.rules.scores import Score, on_common_sites
 
 _MORE_DATA = 1.25  # times the best score's examples, from which a score replaces it
 _SAME_DATA = 0.02
@@ -42,13 +42,12 @@ class Scoreboard:
             self._since_best.append(score)
 
     def metric(self, score: Score) -> str | None:
-        # One site's own metric must not decide for all.
-        rare = {
-            key for key, spread in score.spread.items() if 0 < 2 * spread.clients < score.clients
-        }
-        common = [name for name in score.names if name not in rare or name in score.unusable]
-        chosen = self._evaluation.metric
-        return deciding_metric(score.names if chosen else common, chosen)
+        if chosen := self._evaluation.metric:
+            return deciding_metric(score.names, chosen)
+        # One site's own metric must not decide for all, nor one that has never been finite.
+        rare = {key for key, own in score.spread.items() if 0 < 2 * own.clients < score.clients}
+        names = {*score.metrics.keys() - rare, *(self.best.metrics if self.best else ())}
+        return deciding_metric([name for name in score.names if name in names] or score.names, None)
 
     def is_best(self, score: Score) -> bool:
         metric, best = self.metric(score), self.best
@@ -62,10 +61,15 @@ class Scoreboard:
             return True  # more clients have joined, and the old best was judged without them
         if len(score.unusable.get(metric, ())) > len(best.unusable.get(metric, ())):
             return False  # a mean without the site on which the model fails would flatter it
+        best, score = on_common_sites(best, score)
         gain = self._gain(metric, best, score)
-        if (loss := self._tie_breaker(metric, best, score)) and abs(gain) <= _error(best, metric):
-            return self._gain(loss, best, score) > 0
-        return gain > 0
+        if not self._doubts_accuracy(metric):
+            return gain > 0
+        is_tie = abs(gain) <= _error(best, metric)
+        if loss := _loss_in(best, score):
+            return self._gain(loss, best, score) > 0 or (gain > 0 and not is_tie)
+        majority = sum(_votes(metric, best, score)) if is_tie else 0
+        return (majority or gain) > 0
 
     def record(self, score: Score) -> None:
         if score.source != self.source:
@@ -140,10 +144,12 @@ class Scoreboard:
         sites = [(s.clients, s.unusable.get(metric)) for s in (best, score)]
         if not is_same_data or sites[0] != sites[1]:
             return False
+        loss = _loss_in(best, score) if self._doubts_accuracy(metric) else None
         return any(
             -self._gain(name, best, score) > self._margin(name, best)
-            and not self._is_disputed(name, best, score)
-            for name in filter(None, (metric, self._tie_breaker(metric, best, score)))
+            # A loss rises with overconfidence, and an accuracy falls as a rare class is learnt.
+            and (self._evaluation.metric or 1 not in _votes(name, best, score))
+            for name in filter(None, (metric, loss))
         )
 
     def _margin(self, metric: str, best: Score) -> float:
@@ -155,19 +161,25 @@ class Scoreboard:
         jitter = _JITTER_MARGIN * float(np.median(bends)) if len(bends) > 2 else 0
         return max(jitter, 2 * _error(best, metric) or _CLEARLY * abs(best.metrics[metric]))
 
-    def _is_disputed(self, metric: str, best: Score, score: Score) -> bool:
-        """A loss rises with overconfidence, even while the metric that it stands for improves."""
-        if self._evaluation.metric or kind_of(metric) != "loss":
-            return False
-        others = (name for name in best.metrics.keys() & score.metrics if kind_of(name) != "loss")
-        return any(sign_of(n) * (score.metrics[n] - best.metrics[n]) > _ROUNDING for n in others)
+    def _doubts_accuracy(self, metric: str) -> bool:
+        """Unless the user has asked for it: with a rare class, to learn nothing scores well."""
+        is_chosen = self._evaluation.metric or self._evaluation.goal or self._has_target
+        return kind_of(metric) == "accuracy" and not is_chosen
 
-    def _tie_breaker(self, metric: str, best: Score, score: Score) -> str | None:
-        """The loss, since accuracies may differ by chance alone, as they do with a rare class."""
-        if self._evaluation.metric or self._evaluation.goal or self._has_target:
-            return None
-        losses = [name for name in best.metrics.keys() & score.metrics if kind_of(name) == "loss"]
-        return deciding_metric(losses, None) if kind_of(metric) == "accuracy" else None
+
+def _loss_in(best: Score, score: Score) -> str | None:
+    names = best.metrics.keys() & score.metrics
+    return deciding_metric(
+        [n for n in names if kind_of(n) == "loss" and not is_of_training(n)], None
+    )
+
+
+def _votes(metric: str, best: Score, score: Score) -> list[int]:
+    """Of the other known metrics: 1 for each that is better, and -1 for each that is worse."""
+    names = (best.metrics.keys() & score.metrics) - {metric}
+    others = (name for name in names if not is_of_training(name))
+    gains = (sign_of(name) * (score.metrics[name] - best.metrics[name]) for name in others)
+    return [1 if gain > 0 else -1 for gain in gains if abs(gain) > _ROUNDING]
 
 
 def _error(score: Score, metric: str) -> float:

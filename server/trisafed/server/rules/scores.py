@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trisafed.server.rules.claims import usable_metrics
 from trisafed.server.rules.guard import believed
 from trisafed.server.rules.state import State
 from trisafed.server.rules.weighting import mean_metrics
+
+_MOST_SITES = 100  # in a larger fleet, a mean hardly depends on who is away
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,24 @@ class Score:
     spread: dict[str, Spread] = field(default_factory=dict)
     data_share: float = 0  # of all training data, that the clients who scored hold
     unusable: dict[str, list[str]] = field(default_factory=dict)  # by metric, whose was not finite
+    sites: dict[str, tuple[int, dict[str, float]]] = field(default_factory=dict)  # in a small fleet
 
     @property
     def names(self) -> list[str]:
         """Of all metrics that came."""
         return list(self.metrics | self.unusable)
+
+
+def on_common_sites(one: Score, other: Score) -> tuple[Score, Score]:
+    """A mean rises or falls with whoever is away, so scores compare on the sites in both."""
+    common = sorted(one.sites.keys() & other.sites.keys())
+    if not common or one.sites.keys() == other.sites.keys():
+        return one, other
+    first, second = (
+        replace(score, metrics=score.metrics | mean_metrics(score.sites[name] for name in common))
+        for score in (one, other)
+    )
+    return first, second
 
 
 def server_score(
@@ -95,4 +110,5 @@ class Survey:
             {k: Spread(math.sqrt(variances[k]), min(v), max(v), len(v)) for k, v in values.items()},
             sum(m.examples for m in members if not m.limited) / (state.examples or 1),
             {key: sorted(names) for key, names in sorted(self.unusable.items())},
+            dict(zip(self.answers, answers, strict=True)) if len(answers) <= _MOST_SITES else {},
         )

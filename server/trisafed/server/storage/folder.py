@@ -77,7 +77,7 @@ class Folder:
 
 def remove_others(folder: Path, keep: Collection[str]) -> None:
     for path in folder.glob("*"):
-        if path.name not in keep:
+        if path.name not in keep and not path.is_dir():  # a NAS or a desktop may add folders
             path.unlink(missing_ok=True)
 
 

@@ -105,9 +105,8 @@ class ModelFiles:
     def remove_unlisted(self) -> None:
         """Only for the list that is stored."""
         for path in self.folder.iterdir():
-            if path.name not in self.checksums and (
-                _NAME.fullmatch(path.name) or path.name[0] == "."
-            ):
+            is_ours = path.is_file() and (_NAME.fullmatch(path.name) or path.name[0] == ".")
+            if is_ours and path.name not in self.checksums:
                 with suppress(PermissionError):  # Windows, while someone reads it
                     path.unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trisafed.common.errors import TrisaFedError
-from trisafed.common.files import sync
+from trisafed.common.files import sync, write_private
 from trisafed.server.network.entry import check_entry, gives_invites
 from trisafed.server.rules.privacy import epsilon_after
 from trisafed.server.storage.contents import Contents
@@ -38,7 +38,7 @@ def backup(state: Path, out: Path) -> str:
         findings = examine(Folder(state), staged)
         _require_sound(state, findings)
         if findings.contents and findings.contents.settings.privacy.epsilon:
-            staged.backup_sign.touch(mode=0o600)
+            write_private(staged.backup_sign, "Put this back with `trisafed restore`.\n")
         sync_all(staged)
         staged.path.rename(out)
     sync(out.parent)

@@ -24,10 +24,13 @@ def go_on_from(
     run.state = state = contents.last_state()
     with database.transaction():
         database.forget_rounds(after=state.version)  # whose journal is lost
-        database.set("ended", state.ended and vars(state.ended))
         if (best := run.best_score()) and (best.round > state.version or run.files.best in lost):
             database.set("best", None)
-            lost = lost | {run.files.best}
+            best, lost = None, lost | {run.files.best}
+        if state.ended and state.ended.deliver_best and not best:
+            reason = "it ended with its best model, which was lost, so the last one is delivered"
+            state.ended = replace(state.ended, reason=reason, deliver_best=False)
+        database.set("ended", state.ended and vars(state.ended))
     facts: list[Fact] = []
     # A new round also puts the right ε into the history, where `status` reads it.
     if sound.round < state.version or private_rounds > state.private_rounds:
@@ -37,6 +40,8 @@ def go_on_from(
         assert isinstance(closed, RoundClosed)
         closed = replace(closed, bytes_up=state.bytes_up, bytes_down=state.bytes_down)
         facts = [Restarted(state.clock), *dropped, closed]
+        if state.ended and state.ended.deliver_best and best and best.round <= sound.round:
+            facts.append(state.ended)  # its result is whole
     run.store(facts)
     for fact in facts:
         state.apply(fact)
