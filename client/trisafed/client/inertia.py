@@ -6,7 +6,7 @@ The server's own momentum would compound it, and the model would swing ever wide
 import threading
 from functools import cache
 
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _watching = threading.local()
@@ -17,6 +17,7 @@ class Inertia:
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[float, int]] = {}  # each one's momentum, and its steps
+        self.is_adaptive = False
         _watching.inertia = self
         _register()
 
@@ -35,6 +36,7 @@ class Inertia:
     def note(self, optimizer: Optimizer) -> None:
         momentum, steps = self._seen.get(id(optimizer)) or (_momentum_held(optimizer), 0)
         self._seen[id(optimizer)] = momentum, steps + 1
+        self.is_adaptive |= not isinstance(optimizer, SGD)
 
 
 def _momentum_held(optimizer: Optimizer) -> float:

@@ -81,7 +81,7 @@ class Task:
             raise TrisaFedError("this run uses FedProx: add task.proximal() to the loss")
         self._answer()
         work = self.meter.work(self._passes_made(count))
-        work.inertia = self._inertia.share
+        work.inertia, work.adaptive = self._inertia.share, self._inertia.is_adaptive
         return self._submit(count, numbers, work, 1 if self._inertia.saw_a_step else work.passes)
 
     def skip(self) -> None:

@@ -838,6 +838,7 @@ class Work(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     DISTANCES_FIELD_NUMBER: builtins.int
     INERTIA_FIELD_NUMBER: builtins.int
+    ADAPTIVE_FIELD_NUMBER: builtins.int
     passes: builtins.float
     """Over the client's data. 0 counts as 1."""
     steps: builtins.int
@@ -848,6 +849,10 @@ class Work(google.protobuf.message.Message):
     """From any client: the share of its change, from 0 to 1, that is due to momentum which its
     optimizer gathered in earlier tasks. For n steps with momentum m, the mean of m^1 to m^n. The
     server lowers its own momentum to match.
+    """
+    adaptive: builtins.bool
+    """From any client: whether its optimizer rescales gradients, as Adam does. Its change then does not
+    grow with the model's error, so the server lets no quick client get ahead of the others.
     """
     @property
     def distances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
@@ -863,8 +868,9 @@ class Work(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         distances: collections.abc.Iterable[builtins.float] | None = ...,
         inertia: builtins.float = ...,
+        adaptive: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["distances", b"distances", "inertia", b"inertia", "passes", b"passes", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "distances", b"distances", "inertia", b"inertia", "passes", b"passes", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
 
 global___Work = Work
 

@@ -6,25 +6,36 @@ costs a second and about 100 MB.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from trisafed.common.layout import Array, Group
 from trisafed.common.settings import Optimizer
+from trisafed.server.learning.restart import Restart
 from trisafed.server.learning.whitening import whiten
+
+_TRACE = 1e-6  # moves nothing, but keeps the direction for the next round to be compared with
 
 
 class Step(NamedTuple):
     t: int  # from 1, for each group
     inertia: float = 0  # the share of the gradient that is due to the clients' own momentum
+    restarts: bool = False
+
+
+@dataclass
+class GroupState:
+    t: int = 0
+    moments: dict[str, Array] = field(default_factory=dict)
+    restart: Restart = field(default_factory=Restart)
 
 
 class Rule(Protocol):
-    def prepare(self, group: Group, gradient: Array, step: Step) -> None:
+    def prepare(self, group: Group, gradient: Array, step: Step, state: GroupState) -> Step:
         """Whatever needs a whole group's gradient at once, in place."""
-        return
+        return step
 
     @property
     def moments(self) -> dict[str, float]:
@@ -57,11 +68,18 @@ class FedAvg(Rule):
 class Whitened(FedAvg):
     """The clients' own momentum would compound this step's, so both parts yield to it."""
 
-    def prepare(self, group: Group, gradient: Array, step: Step) -> None:
-        whiten(group, gradient, self.settings.max_gain ** (1 - step.inertia))
+    def prepare(self, group: Group, gradient: Array, step: Step, state: GroupState) -> Step:
+        if "m" in state.moments and state.restart.is_due(gradient, state.moments["m"]):
+            return step._replace(restarts=True)
+        inertia = 1 - state.restart.boldness * (1 - step.inertia)
+        whiten(group, gradient, self.settings.max_gain ** (1 - inertia))
+        return step._replace(inertia=inertia)
 
     def _with_momentum(self, g: Array, m: Array, momentum: float, step: Step) -> Array:
         """Nesterov's. It starts from 0, so a first round that reaches the optimum stays there."""
+        if step.restarts:
+            np.multiply(g, _TRACE, out=m)
+            return g
         m += g
         m *= min(momentum * (1 - step.inertia), 1 - 1 / step.t)
         g += m

@@ -10,7 +10,8 @@ from trisafed.common.layout import Array, Layout
 from trisafed.common.model_file import Framework
 from trisafed.common.plugins import choose
 from trisafed.common.settings import Optimizer
-from trisafed.server.learning.optimizers import Rule, Step
+from trisafed.server.learning.optimizers import GroupState, Rule, Step
+from trisafed.server.learning.restart import Restart
 from trisafed.server.parts import OPTIMIZERS
 
 
@@ -28,30 +29,37 @@ class Piecewise:
 
     def __init__(self, rule: Rule, layout: Layout, weights: Sequence[Array]) -> None:
         self._rule, self._layout, self._weights = rule, layout, weights
-        self._steps: dict[int, int] = {}
-        self._moments: dict[int, dict[str, Array]] = {}
+        self._states: dict[int, GroupState] = {}
 
     def step(self, gradients: Mapping[int, Array], inertia: float = 0) -> None:
         for index, gradient in gradients.items():
-            weights = self._weights[index]
-            if not self._moments.get(index):
+            group, weights = self._layout[index], self._weights[index]
+            state = self._states.setdefault(index, GroupState())
+            if not state.moments:
                 starts = self._rule.moments.items()
-                self._moments[index] = {name: np.full_like(weights, at) for name, at in starts}
-            self._steps[index] = self._steps.get(index, 0) + 1
-            step = Step(self._steps[index], inertia)
-            self._rule.prepare(self._layout[index], gradient, step)
-            for piece in self._layout[index].pieces():
-                moments = {name: array[piece] for name, array in self._moments[index].items()}
+                state.moments = {name: np.full_like(weights, at) for name, at in starts}
+            state.t += 1
+            step = self._rule.prepare(group, gradient, Step(state.t, inertia), state)
+            for piece in group.pieces():
+                moments = {name: array[piece] for name, array in state.moments.items()}
                 self._rule(weights[piece], gradient[piece], step, **moments)
 
     def state(self) -> Any:
-        return {"steps": self._steps, "moments": self._moments}
+        states = self._states.items()
+        return {
+            "steps": {index: state.t for index, state in states},
+            "moments": {index: state.moments for index, state in states},
+            "restarts": {index: vars(state.restart) for index, state in states},
+        }
 
     def restore(self, state: Any) -> None:
-        self._steps = {int(index): steps for index, steps in state["steps"].items()}
-        self._moments = {
-            int(index): {name: np.asarray(array) for name, array in moments.items()}
-            for index, moments in state["moments"].items()
+        self._states = {
+            int(index): GroupState(
+                t,
+                {name: np.asarray(a) for name, a in state["moments"].get(index, {}).items()},
+                Restart(**state.get("restarts", {}).get(index, {})),
+            )
+            for index, t in state["steps"].items()
         }
 
 

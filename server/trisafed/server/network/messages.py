@@ -33,7 +33,9 @@ def report_from_proto(report: pb.Report) -> Report:
 def _work_from_proto(work: pb.Work) -> Work:
     # Training that diverged is refused for its weights, with a better message.
     distances = work.distances if all(0 <= far < math.inf for far in work.distances) else ()
-    return Work(work.passes or 1, work.inertia, work.steps, work.seconds, tuple(distances))
+    return Work(
+        work.passes or 1, work.inertia, work.steps, work.seconds, tuple(distances), work.adaptive
+    )
 
 
 def update_from_proto(header: pb.UpdateChunk.Header, name: str) -> Update:

@@ -49,6 +49,7 @@ class Work:
     steps: int = 0  # known only of a loop that can be cut short, as is what follows
     seconds: float = 0
     distances: tuple[float, ...] = ()  # moved after 1, 2, 4, ... steps, and after the last
+    adaptive: bool = False  # whether the optimizer rescales gradients, as Adam does
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,12 @@ class Limits:
         return self._counted() > _MIDDLE
 
     def is_settling(self) -> bool:
-        """Early on, anyone's data leads the right way. Later it matters whose counts how much."""
+        """Early on, anyone's data leads the right way. Later it matters whose counts how much.
+
+        Under Adam, sites pull as hard from near as from far, so a lead is never made up.
+        """
         is_late = self._timed() >= _MIDDLE or self._state.version >= _EARLY_ROUNDS
-        return is_late or self.is_half_counted()
+        return is_late or self.is_half_counted() or self._state.is_adaptive
 
     def has_time_for_a_round(self) -> bool:
         """One that the limit cuts short would leave the last word to the quick clients."""

@@ -80,6 +80,7 @@ class State:
     examples: int = 0  # that the members hold
     trained: float = 0  # examples, counted once for each pass
     tasks_done: float = 0  # updates, where one that was cut short counts by its share of a pass
+    is_adaptive: bool = False  # whether any client's optimizer has been
     round_seconds: float = 0  # how long the last round took
     turnaround: float = 0  # seconds from the last round's close to the next grant
     moves: dict[int, float] = field(default_factory=dict)  # each group's usual norm in an update
@@ -175,6 +176,7 @@ class State:
         self.examples += update.examples - member.examples
         self.trained += update.examples * update.work.passes
         self.tasks_done += min(1, update.work.passes)
+        self.is_adaptive |= update.work.adaptive
         member.refused = False
         member.work, member.took = update.work, update.at - task.at
         member.overheads = (*member.overheads[-2:], max(0, member.took - update.work.seconds))
