@@ -11,18 +11,32 @@ from tests.models import adding, three
 from tests.raw_client import RawClient
 from trisafed.client import Client, TrisaFedError
 from trisafed.client.batches import Meter
+from trisafed.client.inertia import Inertia
 from trisafed.common.proto import federation_pb2 as pb
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(10, 3), (9, 3), (8.9, 2), (0.1, 1), (0, 20)])
 def test_a_task_takes_the_steps_that_fit_and_at_least_one(seconds, steps):
     weights = torch.zeros(2)
-    meter = Meter(seconds, lambda examples: 0.75 * examples, lambda: [weights])
+    meter = Meter(seconds, lambda examples: 0.75 * examples, lambda: [weights], lambda: 0)
     for _ in meter.limit([{"x": torch.zeros(4, 9)}] * 20):
         weights += torch.tensor([3, 4])
     work = meter.work(passes=1)
     assert (work.steps, work.seconds) == (steps, 3 * steps)
     assert work.distances == {1: [5], 2: [5, 10], 3: [5, 10, 15], 20: []}[steps]
+
+
+@pytest.mark.parametrize(("seconds", "batches"), [(1, 5), (14, 10), (15, 15)])
+def test_a_step_that_gathers_gradients_is_not_cut_in_two(seconds, batches):
+    weights, inertia = torch.zeros(1, requires_grad=True), Inertia()
+    optimizer = torch.optim.SGD([weights], lr=1)
+    meter = Meter(seconds, lambda examples: examples, lambda: [weights], inertia.steps)
+    for number in meter.limit(range(1, 100)):
+        weights.sum().backward()
+        if number % 5 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (number, meter.work(passes=1).steps, weights.item()) == (batches, batches / 5, -batches)
 
 
 class Stream(IterableDataset):

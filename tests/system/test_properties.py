@@ -344,6 +344,51 @@ def test_it_does_not_compound_the_momentum_of_a_sites_own_optimizer(lab, is_cut)
     assert (inertias[0], median(inertias)) == (0, pytest.approx(0.855))
 
 
+@either_loop
+@pytest.mark.parametrize(("lr", "momentum", "batch"), [(0.65, 0, 128), (0.01, 0.9, 32)])
+def test_it_is_stable_where_fedavg_is(lab, is_cut, lr, momentum, batch):
+    """At nine tenths of the largest stable rate, and with a momentum that the client cannot see."""
+    torch.manual_seed(1)
+    law = torch.randn(8, 1)
+    sites = [rows(128, law) for _ in range(3)]
+    server = lab.server(line, *limit(is_cut, 130, 130), "--min-clients", 3)
+    for number, site in enumerate(sites):
+        loader, speed = list(zip(*(p.split(batch) for p in site), strict=True)), torch.zeros(1, 8)
+
+        def work(task, model, loader=loader, speed=speed):
+            for x, y in task.batches(loader) if is_cut else loader:
+                (slope,) = torch.autograd.grad(functional.mse_loss(model(x), y), model.weight)
+                model.weight.data -= lr * speed.mul_(momentum).add_(slope)
+            task.submit(examples=128)
+
+        client = server.client(f"site-{number}", line, work)
+    assert distance_from_pooled(client.result(), sites) < 0.05
+
+
+def test_under_adam_a_quick_site_gets_no_lead(lab):
+    """Each site pulls as hard from near as from far, so only an even start ends in the middle."""
+    server = lab.server(zero, "--rounds", 20, "--min-clients", 2)
+
+    def take_part(goal, pause, access):
+        model = zero()
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+        for task in Client(model=model, **access):
+            optimizer.zero_grad()
+            (model.w - goal).square().sum().backward()
+            optimizer.step()
+            time.sleep(pause)
+            task.submit(examples=1)
+        return model.w.item()
+
+    lab.spawn(partial(take_part, 1, 0, server.access("quick")))
+    slow = lab.spawn(partial(take_part, -1, 0.1, server.access("slow")))
+    assert slow.result() == pytest.approx(0, abs=0.1)
+
+
+def zero():
+    return holding(w=torch.zeros(1))
+
+
 def test_a_site_that_hangs_stalls_nobody_and_is_named_at_the_end(lab):
     server = lab.server(three, "--rounds", 20, "--min-clients", 3)
     server.client("hangs", three, lambda t, m: signal.pause() if t.round > 1 else adding(1)(t, m))

@@ -18,6 +18,7 @@ T = TypeVar("T")
 Clock: TypeAlias = Callable[[int], float]
 
 _SAMPLED_VALUES = 2**16  # enough for a ratio of distances
+_MOST_GATHERED = 1024  # a loop may step only after its batches, and those may have no end
 _END: Any = object()
 
 
@@ -65,13 +66,23 @@ def _shuffles(loader: object) -> bool:
 
 
 class Meter:
-    """Measures one task's steps, and ends them at the deadline."""
+    """Measures one task's steps, and ends them at the deadline.
+
+    A step that gathers the gradients of several batches is never cut in two, or most of a slow
+    client's updates would be empty.
+    """
 
     def __init__(
-        self, seconds: float, clock: Clock, parameters: Callable[[], Sequence[Tensor]]
+        self,
+        seconds: float,
+        clock: Clock,
+        parameters: Callable[[], Sequence[Tensor]],
+        optimizer_steps: Callable[[], int],
     ) -> None:
         self._allowed, self._clock, self._parameters = seconds or math.inf, clock, parameters
-        self.steps = self.examples = 0
+        self._optimizer_steps = optimizer_steps
+        self.steps = self.batches = self.examples = 0
+        self._gathered = 0  # batches of the step that is under way
         self._began = self._seconds = 0.0
         self._origin = torch.zeros(0)  # only a task with a deadline measures distances
         self._distances: list[float] = []
@@ -83,13 +94,18 @@ class Meter:
             self._began = self._clock(0)
         remaining = iter(batches)
         while self._has_time() and (batch := next(remaining, _END)) is not _END:
-            if len(self._origin) and self.steps == 2 ** len(self._distances):
-                self._distances.append(self._distance())
-            self.steps, self.examples = self.steps + 1, self.examples + examples_in(batch)
+            if not self._gathered:
+                if len(self._origin) and self.steps == 2 ** len(self._distances):
+                    self._distances.append(self._distance())
+                self.steps += 1
+            self.batches, self.examples = self.batches + 1, self.examples + examples_in(batch)
+            before = self._optimizer_steps()
             try:
                 yield batch
             finally:  # the loop may break off
                 self._seconds = self._clock(self.examples) - self._began
+            is_mid_step = self._optimizer_steps() == before and self._awaits_a_step()
+            self._gathered = (self._gathered + 1) % _MOST_GATHERED if is_mid_step else 0
 
     def work(self, passes: float) -> pb.Work:
         distances = [*self._distances, self._distance()] if len(self._origin) else []
@@ -97,7 +113,17 @@ class Meter:
 
     def _has_time(self) -> bool:
         """For one more step of the usual length. There is always time for the first."""
-        return not self.steps or self._seconds * (1 + 1 / self.steps) <= self._allowed
+        if not self.steps or self._gathered:
+            return True
+        return self._seconds * (1 + 1 / self.steps) <= self._allowed
+
+    def _awaits_a_step(self) -> bool:
+        """Until an optimizer has stepped, the loop may be one that steps by hand."""
+        if self._optimizer_steps():
+            return True
+        if self.steps > 1 or not len(self._origin):
+            return False
+        return any(own.grad is not None for own in self._parameters()) and not self._distance()
 
     @torch.no_grad()
     def _sample(self) -> Tensor:

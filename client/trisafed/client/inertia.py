@@ -29,9 +29,8 @@ class Inertia:
         )
         return max(shares, default=0)
 
-    @property
-    def saw_a_step(self) -> bool:
-        return bool(self._seen)
+    def steps(self) -> int:
+        return sum(steps for _, steps in self._seen.values())
 
     def note(self, optimizer: Optimizer) -> None:
         momentum, steps = self._seen.get(id(optimizer)) or (_momentum_held(optimizer), 0)

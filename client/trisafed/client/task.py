@@ -44,8 +44,8 @@ class Task:
         self._submit, self._skip = submit, skip
         self._used_proximal = False
         self._priors: dict[int, Tensor] = {}
-        self.meter = Meter(message.seconds, clock, parameters)
         self._cursors, self._inertia = cursors, Inertia()
+        self.meter = Meter(message.seconds, clock, parameters, self._inertia.steps)
         self._loaders: list[tuple[Iterable[object], Iterator[object]]] = []
         self.passes = 1  # of a loop that does not ask how many to make
 
@@ -82,7 +82,7 @@ class Task:
         self._answer()
         work = self.meter.work(self._passes_made(count))
         work.inertia, work.adaptive = self._inertia.share, self._inertia.is_adaptive
-        return self._submit(count, numbers, work, 1 if self._inertia.saw_a_step else work.passes)
+        return self._submit(count, numbers, work, 1 if self._inertia.steps() else work.passes)
 
     def skip(self) -> None:
         """Decline. The server asks again later."""
@@ -121,7 +121,7 @@ class Task:
         loaders = [loader for loader, _ in self._loaders]
         with suppress(TypeError):  # a DataLoader over a stream has no length
             if batches := sum(len(cast(Sized, loader)) for loader in loaders):
-                return self.meter.steps / batches
+                return self.meter.batches / batches
         return self.meter.examples / examples
 
     def _answer(self) -> None:
