@@ -345,7 +345,9 @@ def test_it_does_not_compound_the_momentum_of_a_sites_own_optimizer(lab, is_cut)
 
 
 @either_loop
-@pytest.mark.parametrize(("lr", "momentum", "batch"), [(0.65, 0, 128), (0.01, 0.9, 32)])
+@pytest.mark.parametrize(
+    ("lr", "momentum", "batch"), [(0.65, 0, 128), (0.01, 0.9, 32), (0.03, 0.9, 64)]
+)
 def test_it_is_stable_where_fedavg_is(lab, is_cut, lr, momentum, batch):
     """At nine tenths of the largest stable rate, and with a momentum that the client cannot see."""
     torch.manual_seed(1)

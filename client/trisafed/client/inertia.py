@@ -4,10 +4,15 @@ The server's own momentum would compound it, and the model would swing ever wide
 """
 
 import threading
+from collections.abc import Sequence
 from functools import cache
 
+from torch import Tensor
 from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import unserializable_hook
+
+_USUAL_MOMENTUM = 0.9
 
 _watching = threading.local()
 
@@ -15,19 +20,32 @@ _watching = threading.local()
 class Inertia:
     """Watches the optimizers that step in this thread, until the next task's takes over."""
 
-    def __init__(self) -> None:
+    def __init__(self, parameters: Sequence[Tensor] = ()) -> None:
         self._seen: dict[int, tuple[float, int]] = {}  # each one's momentum, and its steps
+        self._gradients = 0
         self.is_adaptive = False
+        last = [own for own in parameters if own.requires_grad][-1:]
+        self._hooks = [
+            own.register_hook(unserializable_hook(lambda _: self._count())) for own in last
+        ]
         _watching.inertia = self
         _register()
 
     @property
     def share(self) -> float:
-        """Of n steps, the k-th owes momentum^k of itself to earlier tasks."""
-        shares = (
-            m * (1 - m**steps) / (steps * (1 - m)) for m, steps in self._seen.values() if m < 1
-        )
-        return max(shares, default=0)
+        """Of n steps, the k-th owes momentum^k of itself to earlier tasks.
+
+        A loop that steps by hand may keep a momentum too, and is taken to have the usual one.
+        """
+        runs = list(self._seen.values()) or [(_USUAL_MOMENTUM, self._gradients)]
+        return max((m * (1 - m**n) / (n * (1 - m)) for m, n in runs if n and m < 1), default=0)
+
+    def stop_counting_gradients(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _count(self) -> None:
+        self._gradients += 1
 
     def steps(self) -> int:
         return sum(steps for _, steps in self._seen.values())

@@ -44,8 +44,8 @@ class Task:
         self._submit, self._skip = submit, skip
         self._used_proximal = False
         self._priors: dict[int, Tensor] = {}
-        self._cursors, self._inertia = cursors, Inertia()
-        self.meter = Meter(message.seconds, clock, parameters, self._inertia.steps)
+        self._cursors, self.inertia = cursors, Inertia(parameters())
+        self.meter = Meter(message.seconds, clock, parameters, self.inertia.steps)
         self._loaders: list[tuple[Iterable[object], Iterator[object]]] = []
         self.passes = 1  # of a loop that does not ask how many to make
 
@@ -81,8 +81,8 @@ class Task:
             raise TrisaFedError("this run uses FedProx: add task.proximal() to the loss")
         self._answer()
         work = self.meter.work(self._passes_made(count))
-        work.inertia, work.adaptive = self._inertia.share, self._inertia.is_adaptive
-        return self._submit(count, numbers, work, 1 if self._inertia.steps() else work.passes)
+        work.inertia, work.adaptive = self.inertia.share, self.inertia.is_adaptive
+        return self._submit(count, numbers, work, 1 if self.inertia.steps() else work.passes)
 
     def skip(self) -> None:
         """Decline. The server asks again later."""
@@ -128,6 +128,7 @@ class Task:
         if self.answered:
             raise TrisaFedError("this task has already been submitted or skipped")
         self.answered = True
+        self.inertia.stop_counting_gradients()
 
 
 def _log_prior(counts: Mapping[str, int], outputs: int) -> Tensor:

@@ -36,6 +36,7 @@ def train(
 ) -> dict[str, float]:
     """Returns the metrics to submit."""
     model.train()
+    task.inertia.stop_counting_gradients()  # it steps by hand, with no momentum
     if min(size_of(dataset), task.batch_size) == 1:
         for module in model.modules():
             if isinstance(module, _BatchNorm):

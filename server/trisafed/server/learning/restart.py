@@ -11,7 +11,7 @@ import numpy as np
 
 from trisafed.common.layout import Array
 
-_OPPOSED = -0.6  # the cosine with the momentum. Sound runs swing too, but seldom so far.
+_OPPOSED = -0.9  # the cosine with the momentum. Sound runs swing too, but seldom so far.
 _GROWN = 2.5  # times the usual norm, from which any opposition counts
 _MEMORY = 0.8
 _FULL_CREDIT = 2  # so that a restart or two, as when other clients answer, leave no mark
@@ -35,7 +35,7 @@ class Restart:
         along, norm = float((g * m).sum()), math.sqrt((g * g).sum())
         usual = self.usual_norm or norm
         is_opposed = along < _OPPOSED * norm * math.sqrt((m * m).sum())
-        if along < 0 and norm > (usual if is_opposed else _GROWN * usual):
+        if is_opposed or (along < 0 and norm > _GROWN * usual):
             self.credit *= _BACK_OFF
             return True
         self.credit += _RECOVERY * (_FULL_CREDIT - self.credit)
