@@ -20,7 +20,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 -rfEs $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -rfEs $(ARGS)
 
 # What Linux can tell of macOS and Windows: their types, spawned processes, and no UTF-8.
 platforms: .venv/installed-dev

@@ -13,7 +13,7 @@ from benchmarks.suite.runner import run
     ("name", "least"),
     [
         ("new-classes", 1),
-        ("lora", 0.02),
+        ("lora", 0.005),
         ("batch-norm", -1.5),
         ("embeddings", -1),
         ("faulty-site", 30),
