@@ -19,11 +19,12 @@ from trisafed.cli.main import main
 from trisafed.server.export import export
 from trisafed.server.storage.database import Database
 
-# The default preset, but for what would blur the tally, or let an upload fit one chunk.
+# The default preset, but for what would blur the tally, or let a transfer fit one chunk.
 _SETTINGS = (
     "--set=averaging.decay=0",
     "--set=optimizer.momentum=0",
     "--set=wire.upload=lossless",
+    "--set=wire.download=lossless",
 )
 _LOSS_PERCENT = (2, 5, 10, 20)
 _HITS = ("server kills mid-upload", "client kills mid-upload", "server kills mid-snapshot")
