@@ -59,7 +59,7 @@ wheel: .venv-uv/installed
 	$(PYTHON) -m venv .venv
 	$(if $(TORCH_INDEX),$(BIN)/pip install --constraint constraints.txt --no-deps --retries 1 \
 		--index-url $(TORCH_INDEX) torch \
-		|| echo "Taking torch from pip's usual index, where it may bring 2.8 GB of CUDA." >&2)
+		|| echo "Taking torch from pip's usual index. It may bring 2.8 GB of CUDA." >&2)
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 

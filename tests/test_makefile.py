@@ -34,6 +34,7 @@ def test_cuda_is_fetched_only_for_a_gpu_and_never_in_silence(tmp_path, programs,
     plan = make(tmp_path, programs, "--dry-run").stdout
     assert ("/whl/cpu torch" in plan) == is_cpu_build
     assert "--editable ." in plan and "--quiet" not in plan
+    subprocess.run(["sh", "-n"], input=plan, text=True, check=True)
 
 
 def test_a_python_that_the_pins_suit_is_found_or_asked_for(tmp_path):
