@@ -6,6 +6,7 @@ Sites sleep out the rest of each step, so that a small machine can play them all
 """
 
 import argparse
+import os
 import tempfile
 import time
 from contextlib import closing
@@ -91,6 +92,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # the sites share the cores, on which idle threads spin
     print("| | seconds to 80% | final accuracy, % | time spent training, % |\n|---|---|---|---|")
     for name in options.methods:
         runs = []
